@@ -1,0 +1,53 @@
+"""Packed attention with one signature and one right result on every TransformerEngine release.
+
+The names in ``__all__`` are the public interface; every submodule is private. They load on first
+use, so importing this package imports neither JAX nor TransformerEngine.
+"""
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING
+
+from te_compat.errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    SegmentError,
+    TECompatError,
+    UnsupportedError,
+)
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "ArgumentError",
+    "ArgumentTypeError",
+    "SegmentError",
+    "TECompatError",
+    "UnsupportedError",
+    "check_segments",
+    "detect",
+    "fused_attention",
+    "segment_descriptor",
+]
+
+_LAZY = {
+    "check_segments": "segments.check",
+    "detect": "installation",
+    "fused_attention": "attention",
+    "segment_descriptor": "descriptor",
+}
+
+if TYPE_CHECKING:
+    from te_compat.attention import fused_attention
+    from te_compat.descriptor import segment_descriptor
+    from te_compat.installation import detect
+    from te_compat.segments.check import check_segments
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in _LAZY:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        globals()[name] = getattr(_import_module(f"{__name__}.{_LAZY[name]}"), name)
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return sorted([*__all__, "__version__"])

@@ -1,0 +1,85 @@
+"""What differs between JAX releases, chosen by what the installed one offers."""
+
+import contextlib
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any, TypeVar
+
+import jax
+from jax.sharding import NamedSharding, PartitionSpec
+
+Tree = TypeVar("Tree")
+
+
+def _find(*places: str) -> Any:
+    """The first of the ``module:name`` that exists, or None."""
+    for place in places:
+        module, name = place.split(":")
+        with contextlib.suppress(ImportError, AttributeError):
+            return getattr(import_module(module), name)
+    return None
+
+
+enable_x64 = _find("jax:enable_x64", "jax.experimental:enable_x64")
+_typeof = _find("jax:typeof")
+_auto_axes = _find("jax.sharding:auto_axes", "jax.experimental.shard:auto_axes")
+_use_abstract_mesh = _find("jax.sharding:use_abstract_mesh", "jax._src.mesh:use_abstract_mesh")
+
+
+def no_abstract_mesh() -> contextlib.AbstractContextManager[Any]:
+    """Hide the mesh of ``jax.set_mesh`` or ``shard_map`` from this thread."""
+    if _use_abstract_mesh is None:
+        return contextlib.nullcontext()
+    return _use_abstract_mesh(jax.sharding.AbstractMesh((), ()))  # type: ignore[no-any-return]
+
+
+def vary_together(tree: Tree) -> Tree:
+    """Inside ``shard_map``, make all arrays vary over the same axes.
+
+    A ``custom_vjp`` needs this of its arguments, and the transpose of the cast is the sum that
+    the gradient of a shared bias or of sinks needs.
+    """
+    if _typeof is None:
+        return tree
+
+    def varying(array: Any) -> frozenset[str]:
+        aval = _typeof(array)
+        return frozenset(aval.mat.varying if hasattr(aval, "mat") else getattr(aval, "vma", ()))
+
+    axes = frozenset().union(*map(varying, jax.tree.leaves(tree)))
+
+    def cast(array: Any) -> Any:
+        missing = tuple(sorted(axes - varying(array)))
+        if not missing:
+            return array
+        if hasattr(jax.lax, "pcast"):
+            return jax.lax.pcast(array, missing, to="varying")
+        return jax.lax.pvary(array, missing)  # type: ignore[attr-defined]
+
+    return jax.tree.map(cast, tree)  # type: ignore[no-any-return]
+
+
+def with_auto_axes(function: Callable[[Tree], Any], tree: Tree, *, like: Any) -> Any:
+    """``function(tree)``, leaving explicit mesh axes to the compiler while it runs.
+
+    `like` has an array for each result, whose sharding that result takes. Leaves of `tree` that
+    are not JAX arrays reach `function` untouched.
+    """
+    if _auto_axes is None or _typeof is None:
+        return function(tree)
+    leaves, structure = jax.tree.flatten(tree)
+    arrays = {at: leaf for at, leaf in enumerate(leaves) if isinstance(leaf, jax.Array)}
+    meshes = [_typeof(array).sharding.mesh for array in arrays.values()]
+    mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
+    if mesh is None:
+        return function(tree)
+
+    def rebuilt(arrays: dict[int, Any]) -> Any:
+        return function(structure.unflatten(arrays.get(*item) for item in enumerate(leaves)))
+
+    def sharding(array: Any) -> NamedSharding:
+        spec = _typeof(array).sharding.spec if isinstance(array, jax.Array) else PartitionSpec()
+        return NamedSharding(mesh, spec)
+
+    shardings = jax.tree.map(sharding, like)
+    return _auto_axes(rebuilt, axes=mesh.explicit_axes, out_sharding=shardings)(arrays)

@@ -1,0 +1,94 @@
+"""Dense attention in NumPy, to check the implementations against. It shares no code with them."""
+
+import itertools
+from typing import Any
+
+import numpy as np
+
+
+def documents(row: Any, pad_id: int = 0) -> list[tuple[Any, int, int]]:
+    """The id, start and length of each run of equal ids that is not padding."""
+    found, start = [], 0
+    for value, run in itertools.groupby(np.asarray(row).tolist()):
+        length = len(list(run))
+        if value != pad_id and value >= 0:
+            found.append((value, start, length))
+        start += length
+    return found
+
+
+def visibility(
+    segments: Any,
+    *,
+    pad_id: int = 0,
+    is_causal: bool = False,
+    causal_alignment: str = "top_left",
+    local_window_size: Any = None,
+) -> np.ndarray:
+    """``bool[batch, q_length, kv_length]``: which keys each query sees."""
+    is_cross = isinstance(segments, tuple)
+    q_ids, kv_ids = map(np.asarray, segments if is_cross else (segments, segments))
+    window = local_window_size
+    left, right = window if isinstance(window, tuple) else (window, window)
+    visible = np.zeros((*q_ids.shape, kv_ids.shape[1]), bool)
+    for row, (q_row, kv_row) in enumerate(zip(q_ids, kv_ids, strict=True)):
+        keys_by_id = {value: extent for value, *extent in documents(kv_row, pad_id)}
+        for value, start, length in documents(q_row, pad_id):
+            kv_start, kv_length = keys_by_id.get(value, (0, 0)) if is_cross else (start, length)
+            ahead = np.arange(kv_length) - np.arange(length)[:, None]
+            if causal_alignment == "bottom_right":
+                ahead -= kv_length - length
+            block = (ahead <= 0) | (not is_causal)
+            if left is not None:
+                block &= ahead >= -left
+            if right is not None:
+                block &= ahead <= right
+            visible[row, start : start + length, kv_start : kv_start + kv_length] = block
+    return visible
+
+
+def attention(
+    operands: dict[str, Any], visible: np.ndarray, d_output: Any, scale: float | None = None
+) -> dict[str, np.ndarray]:
+    """The ``"output"``, and under each operand's name its gradient, all in float32.
+
+    `operands` has ``"query"``, ``"key"`` and ``"value"``, and may have ``"bias"`` and ``"sinks"``.
+    """
+    given = {name: np.asarray(array).astype(np.float32) for name, array in operands.items()}
+    heads, kv_heads = given["query"].shape[2], given["key"].shape[2]
+    query, d_output = (
+        np.asarray(x).astype(np.float32).swapaxes(1, 2) for x in (given["query"], d_output)
+    )
+    key, value = (given[x].repeat(heads // kv_heads, 2).swapaxes(1, 2) for x in ("key", "value"))
+    scale = query.shape[3] ** -0.5 if scale is None else scale
+
+    logits = query @ key.swapaxes(2, 3) * scale + given.get("bias", 0)
+    logits = np.where(visible[:, None], logits, -np.inf)
+    sinks = given.get("sinks", np.full(heads, -np.inf, np.float32))[:, None, None]
+    peak = np.maximum(logits.max(axis=3, keepdims=True), sinks)
+    peak[np.isinf(peak)] = 0
+    weights, sunk = np.exp(logits - peak), np.exp(sinks - peak)
+    total = np.maximum(weights.sum(axis=3, keepdims=True) + sunk, 1)
+    weights, sunk = weights / total, sunk / total
+
+    d_weights = d_output @ value.swapaxes(2, 3)
+    mean = (weights * d_weights).sum(axis=3, keepdims=True)
+    d_logits = weights * (d_weights - mean)
+
+    def shared(gradient: np.ndarray) -> np.ndarray:
+        grouped = gradient.reshape(len(gradient), kv_heads, -1, *gradient.shape[2:])
+        return np.asarray(grouped.sum(axis=2).swapaxes(1, 2))
+
+    results = {
+        "output": (weights @ value).swapaxes(1, 2),
+        "query": (d_logits @ key * scale).swapaxes(1, 2),
+        "key": shared(d_logits.swapaxes(2, 3) @ query * scale),
+        "value": shared(weights.swapaxes(2, 3) @ d_output),
+    }
+    if "bias" in given:
+        shape = given["bias"].shape
+        spread = tuple(axis for axis, n in enumerate((1,) * (4 - len(shape)) + shape) if n == 1)
+        results["bias"] = d_logits.sum(axis=spread).reshape(shape)
+    if "sinks" in given:
+        results["sinks"] = -(sunk * mean).sum(axis=(0, 2, 3))
+    return results

@@ -1,0 +1,1 @@
+"""The only code that imports ``transformer_engine``, always inside a function."""

@@ -1,0 +1,42 @@
+"""Importing TransformerEngine, and what it then says of itself."""
+
+import functools
+import sys
+import warnings
+from importlib import import_module
+from types import ModuleType
+
+PACKAGE = "transformer_engine"
+
+
+def try_import() -> BaseException | None:
+    """Import the JAX side by name: the top-level package hides that side's ImportError."""
+    try:
+        with warnings.catch_warnings():
+            # Old releases use deprecated parts of JAX; under -W error that is not "broken".
+            warnings.simplefilter("ignore")
+            import_module(f"{PACKAGE}.jax.attention")
+    except (Exception, SystemExit) as error:
+        return error
+    return None
+
+
+@functools.cache
+def module(name: str) -> ModuleType:
+    """A module under ``transformer_engine.jax``, once `detect` has found that it imports."""
+    return import_module(f"{PACKAGE}.jax.{name}")
+
+
+def reported_version() -> str | None:
+    version = getattr(sys.modules.get(PACKAGE), "__version__", None)
+    return None if version is None else str(version)
+
+
+def is_rocm_build() -> bool | None:
+    """None if the imported package does not say. The fork can also be built for CUDA."""
+    flag = getattr(sys.modules.get(f"{PACKAGE}.common"), "te_rocm_build", None)
+    if flag is not None:
+        return bool(flag)
+    native = sys.modules.get(f"{PACKAGE}_jax") or sys.modules.get(f"{PACKAGE}.{PACKAGE}_jax")
+    backends = getattr(native, "NVTE_Fused_Attn_Backend", None)
+    return hasattr(backends, "NVTE_CK") or hasattr(backends, "NVTE_AOTriton") or None

@@ -1,0 +1,139 @@
+"""The forward and backward pass on one device's share of the batch and heads.
+
+Arrays travel in dicts, and `axes` says for each name which axes are batch and heads.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from te_compat.engine import kernel
+from te_compat.engine.kernel import Arrays
+from te_compat.engine.partitioning import BATCH, HEADS, KV_HEADS, Axes
+from te_compat.engine.problem import Problem
+
+SPANS = ("q_start", "q_length", "kv_start", "kv_length")
+ACROSS_ROWS = frozenset({"bias", "sinks", "seed", "state"})
+"""Arrays that belong to a whole call, so two calls that have one cannot be merged into one."""
+
+# Without a limit, the slots on offer fit documents of at least so many tokens on average.
+_SHORTEST_DOCUMENTS = (256, 16)
+_FEWEST_SLOTS = 8
+
+
+def axes(problem: Problem, arrays: Arrays) -> Axes:
+    queries, keys = (BATCH, None, HEADS, None), (BATCH, None, KV_HEADS, None)
+    bias_for_each_row = problem.has_bias and len(arrays["bias"]) > 1
+    return {
+        **dict.fromkeys(("query", "output", "d_output"), queries),
+        **dict.fromkeys(("key", "value"), keys),
+        **dict.fromkeys((*SPANS, "marks"), (BATCH, None)),
+        **dict.fromkeys(("seed", "state"), (BATCH, HEADS, None)),
+        "bias": (BATCH if bias_for_each_row else None, HEADS, None, None),
+        "sinks": (HEADS,),
+        "stats": (BATCH, None, HEADS) if problem.packed else (BATCH, HEADS, None),
+    }
+
+
+def forward(problem: Problem, arrays: Arrays) -> Arrays:
+    batch, _, heads, _ = arrays["query"].shape
+    inputs = _kernel_inputs(arrays)
+    output, stats, state = _with_fewest_slots(problem, inputs, kernel.forward)
+    output = _unfold_rows(output, batch)
+    if problem.layout == "padded":
+        output = _zero_padding(output, arrays["q_length"])
+    if "marks" in arrays:
+        # In place: a select over the whole output would cost up to 7% of the attention.
+        output = output.at[jnp.arange(batch)[:, None], arrays["marks"]].set(jnp.nan, mode="drop")
+    results = {"output": output}
+    if problem.backward:
+        # These are the true layouts, whatever shape a release declares.
+        results["stats"] = stats.reshape((batch, -1, heads) if problem.packed else (batch, heads, -1))
+        if problem.options.dropout_rate or _is_by_slot(problem, stats):
+            words = jnp.append(state[0], _shard_tag(arrays))
+            results["state"] = jnp.broadcast_to(words, (batch, heads, len(words)))
+    return results
+
+
+def backward(problem: Problem, arrays: Arrays) -> Arrays:
+    inputs = _kernel_inputs(arrays)
+    _, stats, state = jax.eval_shape(partial(kernel.forward, problem), inputs)
+    inputs["stats"] = arrays["stats"].reshape(stats.shape)
+    inputs["state"] = jnp.zeros(state.shape, state.dtype)
+    if "state" in arrays:
+        # Dropout masks and statistics by slot hold only for the shard that made them. Should the
+        # compiler cut the two passes differently, the gradients are NaN rather than wrong.
+        words = arrays["state"][0, 0]
+        inputs["state"] = jnp.broadcast_to(words[:-1], state.shape)
+        inputs["stats"] = jnp.where(words[-1] == _shard_tag(arrays), inputs["stats"], jnp.nan)
+
+    gradients = _with_fewest_slots(problem, inputs, kernel.backward)
+    batch = len(arrays["query"])
+    for name, side in (("query", "q_length"), ("key", "kv_length"), ("value", "kv_length")):
+        gradients[name] = _unfold_rows(gradients[name], batch)
+        if problem.layout == "padded":
+            gradients[name] = _zero_padding(gradients[name], arrays.get(side, arrays["q_length"]))
+    if problem.has_bias:
+        gradients["bias"] = gradients["bias"].reshape(arrays["bias"].shape)
+    if problem.has_sinks:
+        gradients["sinks"] = gradients["sinks"].reshape(-1, len(arrays["sinks"])).sum(axis=0)
+    return gradients
+
+
+def _shard_tag(arrays: Arrays) -> jax.Array:
+    batch, _, heads, _ = arrays["query"].shape
+    return jnp.uint32((batch * 4099 + heads) % 2**32)
+
+
+def _is_by_slot(problem: Problem, stats: Any) -> bool:
+    """Before TransformerEngine 1.13 or cuDNN 9.6, statistics take a whole row for each slot."""
+    return problem.packed and stats.shape[-1] > 1
+
+
+def _zero_padding(array: jax.Array, lengths: jax.Array) -> jax.Array:
+    return jnp.where((jnp.arange(array.shape[1])[None] < lengths)[..., None, None], array, 0)
+
+
+def _kernel_inputs(arrays: Arrays) -> Arrays:
+    inputs = dict(arrays)
+    if "seed" in arrays:
+        inputs["seed"] = arrays["seed"][0, 0]
+    if "bias" in arrays and (batch := len(arrays["bias"])) > 1:
+        # Before 2.13 the kernel writes the gradient of a [1, heads, q, k] bias alone, and leaves
+        # that of any other shape as it found the memory. So rows become heads of a single row.
+        inputs["bias"] = arrays["bias"].reshape(1, -1, *arrays["bias"].shape[2:])
+        for name in arrays.keys() & {"query", "key", "value", "output", "d_output"}:
+            _, length, _, size = arrays[name].shape
+            inputs[name] = arrays[name].swapaxes(0, 1).reshape(1, length, -1, size)
+        if "sinks" in arrays:
+            inputs["sinks"] = jnp.tile(arrays["sinks"], batch)
+    return inputs
+
+
+def _unfold_rows(array: jax.Array, batch: int) -> jax.Array:
+    if len(array) == batch:
+        return array
+    _, length, _, size = array.shape
+    return array.reshape(length, batch, -1, size).swapaxes(0, 1)
+
+
+def _with_fewest_slots(problem: Problem, arrays: Arrays, run: Callable[..., Any]) -> Any:
+    """``run(problem, arrays)``. An unused slot costs time, so with no limit the device picks
+    the smallest of a few sizes that holds this shard's documents."""
+    if problem.limited or not problem.packed:
+        return run(problem, arrays)
+    slots = arrays["q_length"].shape[1]
+    sizes = sorted({max(slots // tokens, _FEWEST_SLOTS) for tokens in _SHORTEST_DOCUMENTS})
+    sizes = [size for size in sizes if 4 * size <= slots]
+    if not sizes or _is_by_slot(problem, jax.eval_shape(partial(kernel.forward, problem), arrays)[1]):
+        return run(problem, arrays)
+
+    def branch(size: int) -> Callable[[], Any]:
+        return lambda: run(problem, {k: v[:, :size] if k in SPANS else v for k, v in arrays.items()})
+
+    needed = jnp.where(arrays["q_length"] > 0, jnp.arange(1, slots + 1)[None], 0).max()
+    return lax.switch((needed > jnp.array(sizes)).sum(), [*map(branch, [*sizes, slots])])

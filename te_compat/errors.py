@@ -1,0 +1,40 @@
+"""The errors that te_compat raises. All of them survive pickling, so they can leave a worker."""
+
+
+class TECompatError(Exception):
+    """The base of every error that te_compat raises."""
+
+
+class ArgumentError(TECompatError, ValueError):
+    """An argument has the wrong rank, shape or value."""
+
+
+class ArgumentTypeError(ArgumentError, TypeError):
+    """An argument has the wrong type or dtype."""
+
+
+class SegmentError(TECompatError, ValueError):
+    """A row of segment ids is bad. ``row`` is its index in the batch."""
+
+    def __init__(self, row: int, cause: str, mend: str) -> None:
+        super().__init__(row, cause, mend)
+        self.row, self.cause, self.mend = row, cause, mend
+
+    def __str__(self) -> str:
+        return f"Bad segments in row {self.row}: {self.cause}. {self.mend}"
+
+
+class UnsupportedError(TECompatError, NotImplementedError):
+    """The installed TransformerEngine, cuDNN or GPU cannot compute this call right."""
+
+    def __init__(self, feature: str, needs: str, found: str, mend: str) -> None:
+        super().__init__(feature, needs, found, mend)
+        self.feature, self.needs, self.found, self.mend = feature, needs, found, mend
+
+    def __str__(self) -> str:
+        return (
+            f"Not supported: {self.feature}.\n"
+            f"  needs: {self.needs}\n"
+            f"  found: {self.found}\n"
+            f"  mend:  {self.mend}"
+        )

@@ -1,0 +1,63 @@
+"""The documents of one side: runs of equal ids, found in linear time."""
+
+from typing import NamedTuple
+
+from te_compat.segments.arrays import (
+    Array,
+    columns,
+    cummax,
+    cumsum,
+    following,
+    namespace,
+    on_host,
+    previous,
+    put,
+)
+from te_compat.segments.faults import Fault, over_limit
+from te_compat.segments.ids import Ids
+
+
+class Runs(NamedTuple):
+    ids: Ids
+    opens: Array
+    """True at the first token of a document."""
+    number: Array
+    """Each token's document, counted from 1 along the row; 0 at padding."""
+    count: Array
+    """Documents in each row."""
+
+    def faults(self, limit: int | None) -> list[Fault]:
+        return self.ids.faults + over_limit(self.count, limit, self.ids.side)
+
+    def positions(self) -> Array:
+        """Each token's place in its document; 0 at padding."""
+        xp, column = namespace(self.opens), columns(self.opens)
+        return xp.where(self.ids.real, column - cummax(xp.where(self.opens, column, 0)), 0)
+
+    def extents(self, slots: int) -> tuple[Array, Array]:
+        """The start and length of a row's first `slots` documents; 0 in unused slots."""
+        xp, slot = namespace(self.opens), self.number - 1
+        closes = self.ids.real & (following(self.number) != self.number)
+        column = columns(slot)
+        # One scatter fills both halves, starts and ends: on a GPU each launch counts.
+        edges = put(
+            2 * slots,
+            xp.concatenate([2 * slot, 2 * slot + 1], axis=1),
+            xp.concatenate([column, column + 1], axis=1),
+            where=xp.concatenate([self.opens, closes], axis=1),
+        )
+        return edges[:, ::2], edges[:, 1::2] - edges[:, ::2]
+
+
+def find_runs(ids: Ids) -> Runs:
+    opens = ids.real & ~(previous(ids.real) & (previous(ids.values) == ids.values))
+    opened = cumsum(opens)
+    return Runs(ids, opens, namespace(opens).where(ids.real, opened, 0), opened[:, -1])
+
+
+def slots_for(count: Array, most: int, limit: int | None) -> int:
+    """How many documents a row gets room for, given that it can hold at `most` so many."""
+    if limit is None and on_host(count):
+        # A power of two, so that a stream of batches compiles few programs.
+        limit = 1 << max(int(count.max()) - 1, 0).bit_length()
+    return most if limit is None else min(limit, most)

@@ -1,0 +1,136 @@
+"""Drawing problems, running them forward and backward, and comparing with the oracle."""
+
+from dataclasses import dataclass, field
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from te_compat import _oracle, fused_attention
+from tests import gaps
+
+_MASK_OPTIONS = ("pad_id", "is_causal", "causal_alignment", "local_window_size")
+_ROUNDING = {"bfloat16": 2e-2, "float16": 3e-3, "float32": 2e-5, "float64": 2e-5}
+
+
+@dataclass(frozen=True)
+class Shape:
+    """Most tests keep these sizes, so that the real library builds few kernels."""
+
+    batch: int = 3
+    q_length: int = 136
+    kv_length: int | None = None
+    heads: int = 4
+    kv_heads: int | None = None
+    qk_dim: int = 64
+    v_dim: int | None = None
+    dtype: str = "bfloat16"
+    extras: dict = field(default_factory=dict)
+    """The shapes of bias and sinks."""
+
+    def draw(self, seed=0):
+        """Operands, and a cotangent for the output, as NumPy arrays."""
+        rng = np.random.default_rng(seed)
+        kv = self.batch, self.kv_length or self.q_length, self.kv_heads or self.heads
+        q, v_dim = (self.batch, self.q_length, self.heads), self.v_dim or self.qk_dim
+        shapes = {"query": (*q, self.qk_dim), "key": (*kv, self.qk_dim), "value": (*kv, v_dim)}
+        shapes |= self.extras | {"d_output": (*q, v_dim)}
+        arrays = {k: rng.normal(size=s).astype(jnp.dtype(self.dtype)) for k, s in shapes.items()}
+        if "sinks" in arrays:
+            arrays["sinks"] = arrays["sinks"].astype(np.float32) + 2
+        return arrays, arrays.pop("d_output")
+
+    def unpacked_ids(self):
+        return tuple(np.ones((self.batch, n), int) for n in (self.q_length, self.kv_length or self.q_length))
+
+
+def random_row(rng, length, ids):
+    """A row with one run for each of `ids`, and padding at random between and around them."""
+    runs = [0] * rng.integers(0, 3) + [1] * len(ids)
+    runs = rng.permutation(runs or [0])
+    sizes = np.diff([0, *np.sort(rng.choice(length - 1, len(runs) - 1, replace=False)) + 1, length])
+    runs[runs == 1] = ids
+    return np.repeat(runs, sizes)
+
+
+def random_ids(rng, shape, most):
+    """Self-attention ids of every awkward kind: unordered, repeated, huge, padded with -1."""
+    rows = []
+    for _ in range(shape.batch):
+        ids = rng.choice([1, 2, 3, 7, 900001, 2**31 - 1], rng.integers(0, most + 1))
+        row = random_row(rng, shape.q_length, ids)
+        rows.append(np.where(row == 0, rng.choice([0, -1, -100]), row))
+    return np.array(rows, np.int32)
+
+
+def random_pairs(rng, shape, most):
+    """Cross-attention ids: in no order of value, and some on one side only."""
+    sides = [], []
+    for _ in range(shape.batch):
+        ids = rng.permutation(50)[:most] + 1
+        for rows, length in zip(sides, (shape.q_length, shape.kv_length), strict=True):
+            rows.append(random_row(rng, length, ids[rng.random(most) < 0.8]))
+    return tuple(np.array(rows, np.int32) for rows in sides)
+
+
+def expected(operands, d_output, segments, **options):
+    masks = {name: options[name] for name in _MASK_OPTIONS if name in options}
+    visible = _oracle.visibility(segments, **masks)
+    return _oracle.attention(operands, visible, d_output, options.get("scale")), visible
+
+
+def both_passes(attend, backward=True):
+    """From ``attend(operands, segments)``, a function that also returns every gradient."""
+
+    def run(operands, segments, d_output):
+        if not backward:
+            return {"output": attend(operands, segments)}
+        output, pull_back = jax.vjp(lambda operands: attend(operands, segments), operands)
+        return {"output": output, **pull_back(d_output)[0]}
+
+    return run
+
+
+def attention(implementation, **options):
+    return lambda operands, segments: fused_attention(
+        **operands, segments=segments, implementation=implementation, **options
+    )
+
+
+def has_backward(implementation, uses=""):
+    """False where the backward pass is a known gap; `test_features` checks that it is refused."""
+    return not gaps.gaps_of(implementation, f"{uses} backward")
+
+
+def compiled(implementation, function, *arguments, backward=True):
+    """`function` compiled, with proof from the program that the right kernel is in it."""
+    program = jax.jit(function).lower(*arguments).compile()
+    text = program.as_text()
+    assert ("te_fused_attn_forward" in text) == (implementation == "te")
+    assert ("te_fused_attn_backward" in text) == (implementation == "te" and backward)
+    assert "python_cpu_callback" not in text and "python_gpu_callback" not in text
+    return program
+
+
+def prepared(implementation, operands, segments, d_output, uses="", **options):
+    """Attention compiled for these shapes, with its backward pass wherever there is one."""
+    backward = has_backward(implementation, uses)
+    function = both_passes(attention(implementation, **options), backward)
+    return compiled(implementation, function, operands, segments, d_output, backward=backward)
+
+
+def as_float(array):
+    return np.asarray(array).astype(np.float32)
+
+
+def assert_right(got, want, visible=None, rows=slice(None)):
+    """Equal to within rounding, and exactly zero at tokens that see or are seen by nothing."""
+    rounding = _ROUNDING[str(got["output"].dtype)]
+    for name, array in got.items():
+        found, right = as_float(array), want[name]
+        assert found.shape == right.shape, name
+        if visible is not None and name not in ("bias", "sinks"):
+            idle = ~visible.any(axis=2 if name in ("output", "query") else 1)
+            assert not found[rows][idle[rows]].any(), f"{name} is not zero at padding"
+        error = np.abs(found[rows] - right[rows]).max()
+        assert error <= rounding * max(np.abs(right[rows]).max(), 1), f"{name} is off by {error}"

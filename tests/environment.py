@@ -1,0 +1,70 @@
+"""What this run of the suite runs on."""
+
+from dataclasses import dataclass
+
+import pytest
+from packaging.version import Version
+
+import te_compat
+
+
+@dataclass
+class Environment:
+    kernel: str = "none"
+    release: Version | None = None
+    backend: str | None = None
+    cudnn: tuple | None = None
+    jax: str = ""
+    device: str = ""
+
+    def before(self, release):
+        return Version(self.release.base_version) < Version(release)
+
+    def __str__(self):
+        if self.kernel == "none":
+            return f"jax {self.jax} without TransformerEngine"
+        cudnn = ".".join(map(str, self.cudnn or ["none"]))
+        return (
+            f"TransformerEngine {self.release} with the {self.kernel} kernel, jax {self.jax}, "
+            f"cuDNN {cudnn}, {self.device}"
+        )
+
+
+current = Environment()
+
+
+def start(kernel):
+    """Describe the environment, or stop the run if `kernel` was asked for and cannot run."""
+    import jax
+
+    current.kernel, current.jax = kernel, jax.__version__
+    current.device = jax.devices()[0].device_kind
+    if kernel == "none":
+        return
+    found = te_compat.detect()
+    if found.status != "ok":
+        raise pytest.UsageError(f"--kernel={kernel} needs TransformerEngine, but found {found}")
+    current.release, current.backend = found.version, found.backend
+    if found.backend == "nvidia":
+        from te_compat.engine.kernel import cudnn_version
+
+        current.cudnn = cudnn_version()
+    if kernel == "real":
+        _require_packed_kernel()
+
+
+def _require_packed_kernel():
+    """TransformerEngine is asked, rather than a compute capability, so AMD's GPUs qualify too."""
+    import jax
+    import jax.numpy as jnp
+
+    if jax.default_backend() != "gpu":
+        raise pytest.UsageError(
+            f"the real kernel needs a GPU, but JAX runs on {jax.default_backend()}. "
+            "Pass --kernel=modelled or --kernel=none for the tests that need none."
+        )
+    x = jax.ShapeDtypeStruct((2, 128, 2, 64), jnp.bfloat16)
+    try:
+        jax.eval_shape(lambda x: te_compat.fused_attention(x, x, x, [[1] * 128] * 2), x)
+    except te_compat.UnsupportedError as error:
+        raise pytest.UsageError(f"this GPU has no kernel for packed attention. {error}") from error

@@ -1,0 +1,103 @@
+"""Stands in for the extension module `transformer_engine_jax`: enums and queries, no kernels."""
+
+import enum
+import types
+from dataclasses import dataclass
+
+from packaging.version import Version
+
+from tests.harness import gate
+
+
+@dataclass
+class Machine:
+    """What the modelled library reports. Tests may change it; JAX's caches must then be cleared."""
+
+    release: Version | None = None
+    cudnn: tuple[int, int, int] = (9, 26, 0)
+    compute_capability: int = 90
+
+    def since(self, release):
+        return self.release >= Version(release)
+
+
+machine = Machine()
+
+
+class _Members(type):
+    """An enum that has whatever member is asked for, for the parts that attention never uses."""
+
+    def __getattr__(cls, name):
+        if name.startswith("_"):
+            raise AttributeError(name)
+        setattr(cls, name, cls())
+        return getattr(cls, name)
+
+
+class _Module(types.ModuleType):
+    def __getattr__(self, name):
+        if name.startswith(("NVTE_", "JAXX_")) or name == "QuantizeLayout":
+            setattr(self, name, _Members(name, (), {}))
+            return getattr(self, name)
+        if name.startswith(("_", "get_ep_")):  # Expert parallelism is an optional part of a build.
+            raise AttributeError(name)
+
+        def missing(*arguments):
+            raise NotImplementedError(f"the harness does not model {name}")
+
+        return missing
+
+
+module = _Module("transformer_engine_jax")
+
+for _name, _members in {
+    "NVTE_Bias_Type": "NO_BIAS PRE_SCALE_BIAS POST_SCALE_BIAS",
+    "NVTE_Mask_Type": "NO_MASK PADDING_MASK CAUSAL_MASK PADDING_CAUSAL_MASK "
+    "CAUSAL_BOTTOM_RIGHT_MASK PADDING_CAUSAL_BOTTOM_RIGHT_MASK",
+    "NVTE_QKV_Layout": "BS3HD BSHD_BS2HD BSHD_BSHD_BSHD T3HD THD_T2HD THD_THD_THD "
+    "QKV_Layout_NOT_SET",
+    "NVTE_QKV_Format": "SBHD BSHD THD QKV_Format_NOT_SET",
+    "NVTE_Softmax_Type": "VANILLA_SOFTMAX OFF_BY_ONE_SOFTMAX LEARNABLE_SOFTMAX",
+    "NVTE_Fused_Attn_Backend": "No_Backend F16_max512_seqlen F16_arbitrary_seqlen FP8",
+}.items():
+    setattr(module, _name, enum.Enum(_name, [f"NVTE_{member}" for member in _members.split()]))
+
+module.DType = enum.Enum(
+    "DType",
+    "kByte kInt32 kInt64 kFloat32 kFloat16 kBFloat16 kFloat8E4M3 kFloat8E5M2 kFloat8E8M0 "
+    "kFloat4E2M1",
+)
+
+
+def _backend(*arguments):
+    accepted = gate.accepts(gate.read(arguments), machine)
+    backend = module.NVTE_Fused_Attn_Backend[
+        "NVTE_F16_arbitrary_seqlen" if accepted else "NVTE_No_Backend"
+    ]
+    return (backend, "") if len(arguments) == 1 else backend
+
+
+def _cudnn():
+    major, minor, patch = machine.cudnn
+    return major * 10000 + minor * 100 + patch
+
+
+def _format(layout):
+    return module.NVTE_QKV_Format["NVTE_THD" if layout.name.startswith("NVTE_T") else "NVTE_BSHD"]
+
+
+def _workspace(*arguments):
+    return (1,), module.DType.kByte
+
+
+module.registrations = dict
+module.get_cudnn_version = _cudnn
+module.get_cuda_version = lambda: 13000
+module.get_cublasLt_version = lambda: 130100
+module.get_num_compute_streams = lambda: 4
+module.get_grouped_gemm_setup_workspace_size = lambda count: 1
+module.get_device_compute_capability = lambda device: machine.compute_capability
+module.nvte_get_qkv_format = _format
+module.get_fused_attn_backend = _backend
+module.get_fused_attn_fwd_workspace_sizes = _workspace
+module.get_fused_attn_bwd_workspace_sizes = _workspace

@@ -1,0 +1,28 @@
+"""Records what a run showed about each feature, for the support table."""
+
+import dataclasses
+import json
+
+from tests.environment import current
+
+
+class Recorder:
+    def __init__(self, path):
+        self.path, self.features, self.passed = path, {}, 0
+
+    def pytest_runtest_logreport(self, report):
+        if report.when == "call" and report.passed:
+            self.passed += 1
+            self.features.update(report.user_properties)
+
+    def pytest_sessionfinish(self, session, exitstatus):
+        if hasattr(session.config, "workerinput"):
+            return
+        record = dataclasses.asdict(current) | {
+            "release": str(current.release),
+            "passed": self.passed,
+            "failed": session.testsfailed or int(exitstatus != 0),
+            "features": dict(sorted(self.features.items())),
+        }
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        self.path.write_text(json.dumps(record, indent=1) + "\n")

@@ -1,0 +1,168 @@
+"""Any sharding of any operand gives the same result, on eight CPU devices."""
+
+import contextlib
+import inspect
+import re
+import warnings
+
+import jax
+import numpy as np
+import pytest
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from tests import checks, gaps, raw_te
+from tests.checks import Shape
+from tests.test_transformations import assert_dropped, dropout_problem
+
+OPTIONS = dict(is_causal=True, max_segments_per_seq=3)
+PACKED = Shape(batch=4, q_length=16, qk_dim=8)
+IDS = checks.random_ids(np.random.default_rng(1), PACKED, 3)
+ALIKE = P(("x", "y"), None, "z")
+
+
+@pytest.fixture(params=["xla", pytest.param("te", marks=[pytest.mark.te, pytest.mark.modelled])])
+def implementation(request):
+    return request.param
+
+
+def make_mesh(shape=(2, 2, 2), **options):
+    return Mesh(np.array(jax.devices("cpu")).reshape(shape), ("x", "y", "z"), **options)
+
+
+def place(operands, mesh, **specs):
+    return {k: jax.device_put(x, NamedSharding(mesh, specs.get(k, P()))) for k, x in operands.items()}
+
+
+@contextlib.contextmanager
+def legacy_context(mesh):
+    with contextlib.ExitStack() as stack:
+        with warnings.catch_warnings():
+            # JAX 0.12 deprecates this context, which training stacks still use.
+            warnings.filterwarnings("ignore", "`with mesh:`", DeprecationWarning)
+            stack.enter_context(mesh)
+        yield
+
+
+def modern_context(mesh):
+    """`jax.set_mesh`, its forerunner, or before both the only context that there was."""
+    setter = getattr(jax, "set_mesh", None) or getattr(jax.sharding, "use_mesh", legacy_context)
+    return setter(mesh)
+
+
+def check(implementation, operands, ids, d_output, uses="", **options):
+    def build():
+        return checks.prepared(implementation, operands, ids, d_output, **options)
+
+    if gaps.refusal(implementation, uses, build):
+        return None
+    program = build()
+    segments = np.ones(d_output.shape[:2]) if ids is None else np.asarray(ids)
+    want = checks.expected(operands, d_output, segments, **options)
+    checks.assert_right(program(operands, ids, d_output), *want)
+    return program
+
+
+@pytest.mark.smoke
+def test_batch_and_heads_with_replicated_ids_gathers_no_operand(implementation, record_property):
+    operands, d_output = PACKED.draw()
+    mesh = make_mesh()
+    operands = place(operands, mesh, query=ALIKE, key=ALIKE, value=ALIKE)
+    d_output = jax.device_put(d_output, NamedSharding(mesh, ALIKE))
+    program = check(implementation, operands, IDS, d_output, **OPTIONS)
+    assert not re.findall(r"(?:f32|bf16)\[\S* all-(?:gather|to-all)", program.as_text())
+    record_property("sharded", "right")
+
+
+@pytest.mark.parametrize(
+    ("kv_heads", "specs"),
+    [
+        (4, dict(query=P("z", "x", "y"), key=P(None, "y", None, "x"), value=P("y"), ids=P("x", "z"))),
+        (2, dict(query=P("x", None, ("z", "y")), ids=P("y"))),
+        (4, dict(key=ALIKE)),
+    ],
+    ids=["all-unlike", "more-shards-than-key-heads", "query-replicated"],
+)
+def test_operands_sharded_unlike(implementation, kv_heads, specs):
+    operands, d_output = Shape(batch=4, q_length=16, qk_dim=8, kv_heads=kv_heads).draw()
+    operands = place(operands | {"ids": IDS}, make_mesh(), **specs)
+    uses = "packed" + " gqa" * (kv_heads < 4)
+    check(implementation, operands, operands.pop("ids"), d_output, uses, **OPTIONS)
+
+
+def test_a_mesh_of_six_devices_and_a_batch_that_it_does_not_divide(implementation):
+    mesh = Mesh(np.array(jax.devices("cpu")[5::-1]).reshape(2, 3), ("x", "y"))
+    operands, d_output = Shape(batch=4, q_length=16, qk_dim=8, heads=6, kv_heads=2).draw()
+
+    def attend(operands, _):
+        uneven = NamedSharding(mesh, P("y", None, "x"))
+        query = jax.lax.with_sharding_constraint(operands["query"], uneven)
+        return checks.attention(implementation)(operands | {"query": query}, None)
+
+    got = jax.jit(checks.both_passes(attend))(place(operands, mesh), None, d_output)
+    checks.assert_right(got, *checks.expected(operands, d_output, np.ones((4, 16))))
+
+
+@pytest.mark.parametrize(
+    ("extra", "shape", "context", "guard"),
+    [
+        ("bias", (1, 4, 16, 16), legacy_context, dict(dp_resource="z", cp_resource="x")),
+        ("bias", (4, 1, 16, 16), modern_context, None),
+        ("sinks", (4,), legacy_context, {}),
+        pytest.param("sinks", (4,), modern_context, None, marks=pytest.mark.smoke),
+    ],
+    ids=["bias-misleading-guard", "row-bias-no-guard", "sinks-empty-guard", "sinks-no-guard"],
+)
+def test_shared_gradients_ignore_the_guard(implementation, extra, shape, context, guard):
+    operands, d_output = Shape(batch=4, q_length=16, qk_dim=8, extras={extra: shape}).draw()
+    mesh = make_mesh()
+    operands = place(operands, mesh, query=P("x", "y", "z"))
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(context(mesh))
+        if implementation == "te" and guard is not None:
+            fields = inspect.signature(raw_te.module("sharding").MeshResource).parameters
+            stack.enter_context(raw_te.guard(**{k: v for k, v in guard.items() if k in fields}))
+        before = implementation == "te" and raw_te.module("sharding")._GLOBAL_MESH_RESOURCE
+        check(implementation, operands, None, d_output, extra, is_causal=True)
+        assert implementation != "te" or raw_te.module("sharding")._GLOBAL_MESH_RESOURCE is before
+
+
+def test_shard_map(implementation):
+    has_sinks = not gaps.gaps_of(implementation, "sinks")
+    shape = Shape(batch=4, q_length=16, qk_dim=8, extras={"sinks": (4,)} if has_sinks else {})
+    operands, d_output = shape.draw()
+    specs = {name: P("z") if name == "sinks" else ALIKE for name in operands}
+    mapping = dict(mesh=make_mesh(), in_specs=(specs, P(("x", "y"))), out_specs=ALIKE)
+    attend = checks.attention(implementation, **OPTIONS)
+    if hasattr(jax, "shard_map"):
+        attend = jax.shard_map(attend, **mapping)
+    else:  # Its check of replication knows neither while loops nor custom partitioning.
+        from jax.experimental.shard_map import shard_map
+
+        attend = shard_map(attend, check_rep=False, **mapping)
+    got = jax.jit(checks.both_passes(attend))(operands, IDS, d_output)
+    checks.assert_right(got, *checks.expected(operands, d_output, IDS, **OPTIONS))
+
+
+def test_shards_draw_different_dropout_masks(implementation):
+    operands, d_output = dropout_problem(batch=2, heads=2)
+    operands = place(operands, make_mesh(), query=P("x", None, "y"))
+    options = dict(dropout_rate=0.25, dropout_key=jax.random.key(0))
+    got = checks.prepared(implementation, operands, None, d_output, **options)(operands, None, d_output)
+    kept = assert_dropped(got, d_output, np.ones((2, 64, 64), bool), 0.25)
+    assert len({mask.tobytes() for mask in kept.reshape(4, -1)}) == 4
+
+
+if hasattr(jax.sharding, "AxisType"):  # Explicit axes came with JAX 0.5.
+
+    @pytest.mark.smoke
+    @pytest.mark.parametrize("context", [modern_context, contextlib.nullcontext])
+    def test_explicit_axes(implementation, context):
+        mesh = make_mesh(axis_types=(jax.sharding.AxisType.Explicit,) * 3)
+        operands, d_output = PACKED.draw()
+        arrays = operands | {"ids": IDS, "d_output": d_output}
+        spec = P("x", "y", "z")
+        arrays = place(arrays, mesh, query=spec, d_output=spec, key=ALIKE, ids=P("y"))
+        with context(mesh):
+            ids, d_output = arrays.pop("ids"), arrays.pop("d_output")
+            check(implementation, arrays, ids, d_output, **OPTIONS)
