@@ -7,6 +7,7 @@ and backward functions beneath it, and do the partitioning and differentiation o
 
 import contextlib
 import enum
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -47,7 +48,10 @@ def neutral_context() -> Iterator[None]:
         stack.enter_context(_jax.enable_x64(False))
         stack.enter_context(_jax.no_abstract_mesh())
         if loading.module("sharding").get_all_mesh_axes():
-            stack.enter_context(jax.sharding.Mesh(np.empty((), object), ()))
+            with warnings.catch_warnings():
+                # The caller is inside `with mesh:`, and has had JAX's notice about that.
+                warnings.filterwarnings("ignore", "`with mesh:`", DeprecationWarning)
+                stack.enter_context(jax.sharding.Mesh(np.empty((), object), ()))
         # Without any rule, TransformerEngine warns about sinks and turns to the guard.
         stack.enter_context(flax.linen.logical_axis_rules([("te_compat", None)]))
         yield

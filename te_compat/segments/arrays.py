@@ -77,7 +77,7 @@ def put(width: int, index: Array, values: Array, *, where: Array, fill: int = 0)
     values = xp.broadcast_to(values, index.shape).astype(np.int32)
     if xp is np:
         rows = np.full((len(index), width + 1), fill, np.int32)
-        np.put_along_axis(rows, index, values, axis=1)
+        np.put_along_axis(rows, index.reshape(len(rows), -1), values.reshape(len(rows), -1), axis=1)
         return rows[:, :width]
     # Under vmap the batch stays out of the scatter's indices, so a sharded batch stays sharded.
     return sys.modules["jax"].vmap(

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
 from te_compat.segments.arrays import (
     Array,
     columns,
@@ -38,15 +40,16 @@ class Runs(NamedTuple):
         """The start and length of a row's first `slots` documents; 0 in unused slots."""
         xp, slot = namespace(self.opens), self.number - 1
         closes = self.ids.real & (following(self.number) != self.number)
-        column = columns(slot)
-        # One scatter fills both halves, starts and ends: on a GPU each launch counts.
+        # One scatter fills in starts and ends: on a GPU each launch counts. They differ along a
+        # new axis, because JAX 0.4 miscompiles a concatenation along sharded tokens.
+        is_end = xp.arange(2, dtype=np.int32)[None, None]
         edges = put(
             2 * slots,
-            xp.concatenate([2 * slot, 2 * slot + 1], axis=1),
-            xp.concatenate([column, column + 1], axis=1),
-            where=xp.concatenate([self.opens, closes], axis=1),
-        )
-        return edges[:, ::2], edges[:, 1::2] - edges[:, ::2]
+            2 * slot[..., None] + is_end,
+            columns(slot)[..., None] + is_end,
+            where=xp.where(is_end, closes[..., None], self.opens[..., None]),
+        ).reshape(-1, slots, 2)
+        return edges[..., 0], edges[..., 1] - edges[..., 0]
 
 
 def find_runs(ids: Ids) -> Runs:

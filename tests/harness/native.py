@@ -30,14 +30,14 @@ class _Members(type):
     def __getattr__(cls, name):
         if name.startswith("_"):
             raise AttributeError(name)
-        setattr(cls, name, cls())
+        setattr(cls, name, cls(len(vars(cls))))
         return getattr(cls, name)
 
 
 class _Module(types.ModuleType):
     def __getattr__(self, name):
         if name.startswith(("NVTE_", "JAXX_")) or name == "QuantizeLayout":
-            setattr(self, name, _Members(name, (), {}))
+            setattr(self, name, _Members(name, (int,), {}))
             return getattr(self, name)
         if name.startswith(("_", "get_ep_")):  # Expert parallelism is an optional part of a build.
             raise AttributeError(name)
@@ -62,7 +62,7 @@ for _name, _members in {
 }.items():
     setattr(module, _name, enum.Enum(_name, [f"NVTE_{member}" for member in _members.split()]))
 
-module.DType = enum.Enum(
+module.DType = enum.IntEnum(
     "DType",
     "kByte kInt32 kInt64 kFloat32 kFloat16 kBFloat16 kFloat8E4M3 kFloat8E5M2 kFloat8E8M0 "
     "kFloat4E2M1",

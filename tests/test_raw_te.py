@@ -1,0 +1,98 @@
+"""The suite can fail: TransformerEngine's own calls break where the documentation says they do."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from tests import cases, checks, raw_te
+from tests.checks import Shape
+from tests.environment import current
+from tests.harness import kernel, native
+
+pytestmark = pytest.mark.te
+
+OPERANDS, D_OUTPUT = Shape(batch=2, q_length=8).draw()
+WRONG = {
+    "corpus numbers",
+    "counted across rows",
+    "descending",
+    "id used twice",
+    "numbered from 0",
+    "0 and -1",
+    "too many documents",
+    "no limit",
+}
+
+
+def attend(operands, ids):
+    positions = jnp.broadcast_to(jnp.arange(8), ids.shape)
+    described = raw_te.make_descriptor("from_segment_ids_and_pos", segment_ids=ids, segment_pos=positions)
+    return raw_te.fused_attn(operands, described, 3)
+
+
+def on(device, backward):
+    passes = jax.jit(checks.both_passes(attend, backward))
+
+    def run(ids):
+        with raw_te.guard():
+            return passes(*jax.device_put((OPERANDS, ids, D_OUTPUT), device))
+
+    return run
+
+
+def test_the_descriptor_came_with_2_1():
+    assert raw_te.has_descriptor() != current.before("2.1")
+
+
+if raw_te.has_descriptor():
+
+    def test_ids_without_positions_break_at_2_12_and_again_at_2_14():
+        factory, ids = raw_te.module().SequenceDescriptor.from_segment_ids_and_pos, jnp.ones((1, 4), int)
+        if current.before("2.12"):
+            assert factory(ids, None).segment_pos[0].tolist() == [[0, 1, 2, 3]]
+            return
+        error, words = (TypeError, "is_thd") if current.before("2.14") else (ValueError, "segment_pos")
+        with pytest.raises(error, match=words):
+            factory(ids, None)
+
+    def test_the_two_flags_work_on_2_12_and_2_13_alone():
+        factory, ids = raw_te.module().SequenceDescriptor.from_segment_ids_and_pos, jnp.ones((1, 4), int)
+        flags = dict(is_thd=True, is_segment_ids_reordered=False)
+        if current.before("2.14") and not current.before("2.12"):
+            assert factory(ids, None, **flags).segment_pos[0].tolist() == [[0, 1, 2, 3]]
+        else:
+            with pytest.raises(TypeError, match="is_thd"):
+                factory(ids, None, **flags)
+
+    @pytest.mark.modelled
+    def test_raw_ids_give_wrong_numbers_without_an_error():
+        run = on(jax.devices()[0], backward=False)
+
+        def is_wrong(case):
+            want, _ = checks.expected(OPERANDS, D_OUTPUT, case.ids, is_causal=True, pad_id=case.pad_id)
+            error = np.abs(checks.as_float(run(case.ids)["output"]) - want["output"]).max()
+            return not error < 0.1
+
+        wrong = {case.name for case in cases.CASES if is_wrong(case)}
+        # Whether -1 passes for padding differs from release to release.
+        assert wrong - {"padded with -1", "0 and -1"} == WRONG - {"0 and -1"}
+
+    @pytest.mark.gpu
+    def test_the_modelled_kernel_agrees_with_the_real_one_when_wrong_too(record_property):
+        """The model goes first, and spans that it rejects never reach the GPU."""
+        machine = native.Machine(current.release, current.cudnn)
+        kernel.register(raw_te.module("cpp_extensions.attention"), machine)
+        backward = checks.has_backward("te")
+        modelled, real = on(jax.devices("cpu")[0], backward), on(jax.devices()[0], backward)
+        agree = {"right": [], "wrong": []}
+        for case in cases.CASES:
+            model = jax.tree.map(checks.as_float, modelled(case.ids))
+            if np.isnan(model["output"]).any():
+                continue
+            checks.assert_right(real(case.ids), model)
+            want, _ = checks.expected(OPERANDS, D_OUTPUT, case.ids, is_causal=True, pad_id=case.pad_id)
+            is_right = np.abs(model["output"] - want["output"]).max() < 0.1
+            agree["right" if is_right else "wrong"].append(case.name)
+        assert len(agree["right"]) >= 5 and len(agree["wrong"]) >= 3, agree
+        record_property("model agrees", f"{len(agree['right'])} right, {len(agree['wrong'])} wrong")
