@@ -108,7 +108,9 @@ def measure(shape, window, rounds):
                 results = program(*arguments)
             jax.block_until_ready(results)
             times[name].append((time.perf_counter() - start) / calls * 1e3)
-    return times, {name: p.memory_analysis().temp_size_in_bytes for name, (p, _) in programs.items()}
+    return times, {
+        name: p.memory_analysis().temp_size_in_bytes for name, (p, _) in programs.items()
+    }
 
 
 def main():

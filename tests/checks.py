@@ -41,7 +41,9 @@ class Shape:
         return arrays, arrays.pop("d_output")
 
     def unpacked_ids(self):
-        return tuple(np.ones((self.batch, n), int) for n in (self.q_length, self.kv_length or self.q_length))
+        return tuple(
+            np.ones((self.batch, n), int) for n in (self.q_length, self.kv_length or self.q_length)
+        )
 
 
 def random_row(rng, length, ids):

@@ -18,6 +18,11 @@ def pytest_addoption(parser):
         help="real: TransformerEngine on a GPU, or fail. modelled: its wheel's Python on the CPU. "
         "none: only the tests that need neither. auto: real if it is installed, else none.",
     )
+    parser.addoption(
+        "--modelled-release",
+        help="the release that the wheel really is, if its version string says another",
+    )
+    parser.addoption("--modelled-rocm", action="store_true", help="report ROCm's kernel backends")
     parser.addoption("--results", type=Path, help="write this run's support record to a JSON file")
 
 
@@ -28,7 +33,7 @@ def pytest_configure(config):
     if kernel == "modelled":
         from tests import harness
 
-        harness.install()
+        harness.install(config.getoption("--modelled-release"), config.getoption("--modelled-rocm"))
     if kernel == "auto":
         import te_compat
 
@@ -52,7 +57,9 @@ def pytest_collection_modifyitems(config, items):
     from tests.environment import current
 
     def can_run(item):
-        return all(current.kernel in _NEEDS.get(m.name, [current.kernel]) for m in item.iter_markers())
+        return all(
+            current.kernel in _NEEDS.get(m.name, [current.kernel]) for m in item.iter_markers()
+        )
 
     config.hook.pytest_deselected(items=[item for item in items if not can_run(item)])
     items[:] = filter(can_run, items)

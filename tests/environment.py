@@ -6,12 +6,16 @@ import pytest
 from packaging.version import Version
 
 import te_compat
+from tests import harness
 
 
 @dataclass
 class Environment:
     kernel: str = "none"
     release: Version | None = None
+    """The release whose behaviour is expected."""
+    version: Version | None = None
+    """What the installation calls itself."""
     backend: str | None = None
     cudnn: tuple | None = None
     jax: str = ""
@@ -25,7 +29,7 @@ class Environment:
             return f"jax {self.jax} without TransformerEngine"
         cudnn = ".".join(map(str, self.cudnn or ["none"]))
         return (
-            f"TransformerEngine {self.release} with the {self.kernel} kernel, jax {self.jax}, "
+            f"TransformerEngine {self.version} with the {self.kernel} kernel, jax {self.jax}, "
             f"cuDNN {cudnn}, {self.device}"
         )
 
@@ -44,7 +48,8 @@ def start(kernel):
     found = te_compat.detect()
     if found.status != "ok":
         raise pytest.UsageError(f"--kernel={kernel} needs TransformerEngine, but found {found}")
-    current.release, current.backend = found.version, found.backend
+    current.version, current.backend = found.version, found.backend
+    current.release = harness.machine.release if kernel == "modelled" else found.version
     if found.backend == "nvidia":
         from te_compat.engine.kernel import cudnn_version
 

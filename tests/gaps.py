@@ -32,7 +32,9 @@ def _cudnn_before(*version):
 
 
 GAPS = (
-    Gap("bias", "the kernel takes no bias with a padding mask", "packed bias", lambda: True, "bias"),
+    Gap(
+        "bias", "the kernel takes no bias with a padding mask", "packed bias", lambda: True, "bias"
+    ),
     Gap(
         "2.17",
         "every backward pass of 2.17 needs cuDNN 9.22",

@@ -8,11 +8,10 @@ from tests.environment import current
 
 class Recorder:
     def __init__(self, path):
-        self.path, self.features, self.passed = path, {}, 0
+        self.path, self.features = path, {}
 
     def pytest_runtest_logreport(self, report):
         if report.when == "call" and report.passed:
-            self.passed += 1
             self.features.update(report.user_properties)
 
     def pytest_sessionfinish(self, session, exitstatus):
@@ -20,8 +19,8 @@ class Recorder:
             return
         record = dataclasses.asdict(current) | {
             "release": str(current.release),
-            "passed": self.passed,
-            "failed": session.testsfailed or int(exitstatus != 0),
+            "version": str(current.version),
+            "passed": exitstatus == 0,
             "features": dict(sorted(self.features.items())),
         }
         self.path.parent.mkdir(parents=True, exist_ok=True)

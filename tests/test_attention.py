@@ -74,7 +74,9 @@ def test_changing_one_document_changes_no_other(implementation):
         others = np.ones(ids.shape, bool)
         others[row, tokens] = False
         for name, after in traced(implementation)(ids, changed).items():
-            np.testing.assert_array_equal(*(checks.as_float(x)[others] for x in (after, before[name])))
+            np.testing.assert_array_equal(
+                *(checks.as_float(x)[others] for x in (after, before[name]))
+            )
 
 
 def test_bad_rows_of_cross_attention_are_marked(implementation):
@@ -143,7 +145,10 @@ def test_descriptor_of_lengths_is_right_padded_rows(implementation):
     run = described(implementation, good)
     ids = tuple((np.arange(8) < np.array(n)[:, None]).astype(int) for n in ([5, 0], [3, 8]))
     checks.assert_right(run(good), *right_for(ids))
-    assert marked_tokens(run(descriptor("from_seqlens", seqlens=([5, 9], [3, 8])))) == [[1, 0], [1, 7]]
+    assert marked_tokens(run(descriptor("from_seqlens", seqlens=([5, 9], [3, 8])))) == [
+        [1, 0],
+        [1, 7],
+    ]
 
 
 def test_descriptor_of_offsets_may_end_with_the_rows_end_but_not_leave_it(implementation):
@@ -177,7 +182,9 @@ def test_the_default_implementation_follows_the_backend():
 
 
 def test_the_oracle_agrees_with_jax():
-    shape = Shape(batch=2, q_length=12, kv_heads=2, dtype="float32", extras={"bias": (2, 1, 12, 12)})
+    shape = Shape(
+        batch=2, q_length=12, kv_heads=2, dtype="float32", extras={"bias": (2, 1, 12, 12)}
+    )
     operands, d_output = shape.draw()
     options = dict(is_causal=True, local_window_size=(3, 1), scale=0.2)
     passes = checks.both_passes(lambda x, _: jax.nn.dot_product_attention(**x, **options))
@@ -186,6 +193,7 @@ def test_the_oracle_agrees_with_jax():
     assert _oracle.documents([0, 4, 4, 2, -1, 4]) == [(4, 1, 2), (2, 3, 1), (4, 5, 1)]
 
 
+@pytest.mark.te
 @pytest.mark.gpu
 @pytest.mark.parametrize(("batch", "length"), [(1, 65536), (4, 8192)])
 def test_rows_of_one_token_documents_without_a_limit(batch, length):
@@ -198,6 +206,7 @@ def test_rows_of_one_token_documents_without_a_limit(batch, length):
     checks.assert_right(got, jax.tree.map(checks.as_float, want))
 
 
+@pytest.mark.te
 @pytest.mark.gpu
 def test_long_documents_span_many_tiles():
     shape = Shape(batch=2, q_length=1531, heads=2)

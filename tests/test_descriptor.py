@@ -63,12 +63,16 @@ def test_striped_rows_keep_their_documents(devices, as_pair):
     rng = np.random.default_rng(devices)
     ids = np.int32([checks.random_row(rng, 16, range(1, rng.integers(2, 7))) for _ in range(300)])
     positions = np.asarray(segment_descriptor(ids).segment_pos[0])
-    ids, positions = (x.reshape(300, -1, devices).swapaxes(1, 2).reshape(300, 16) for x in (ids, positions))
+    ids, positions = (
+        x.reshape(300, -1, devices).swapaxes(1, 2).reshape(300, 16) for x in (ids, positions)
+    )
     wrap = (lambda x: (x, x.copy())) if as_pair else (lambda x: x)
     got = np.array(both_ways(wrap(ids * 10), wrap(positions), max_segments_per_seq=5))
     is_split = [len(_oracle.documents(row)) > row.max() for row in ids]
     assert sum(is_split) > 250
-    np.testing.assert_array_equal(got[:, is_split], np.array([ids, ids, positions, positions])[:, is_split])
+    np.testing.assert_array_equal(
+        got[:, is_split], np.array([ids, ids, positions, positions])[:, is_split]
+    )
     # Where no document is split, its number may change, but not which tokens it has.
     np.testing.assert_array_equal(_oracle.visibility(got[0]), _oracle.visibility(ids))
 
@@ -121,6 +125,7 @@ def test_it_is_tes_own_class_where_there_is_one():
 if raw_te.has_descriptor():
 
     @pytest.mark.te
+    @pytest.mark.smoke
     # TE's layer constrains its input by names of its own, which it has itself deprecated.
     @pytest.mark.filterwarnings("ignore:TransformerEngine logical axes:DeprecationWarning")
     @pytest.mark.parametrize("route", [raw_te.fused_attn, raw_te.flax_layer])
@@ -128,7 +133,9 @@ if raw_te.has_descriptor():
         monkeypatch.setenv("NVTE_FUSED_ATTN", "1")
         operands, d_output = Shape(batch=2, q_length=8).draw()
         backward = checks.has_backward("te")
-        passes = checks.both_passes(lambda operands, segments: route(operands, segments, 8), backward)
+        passes = checks.both_passes(
+            lambda operands, segments: route(operands, segments, 8), backward
+        )
         described = segment_descriptor(cases.CASES[0].ids)
         with raw_te.guard():
             run = checks.compiled("te", passes, operands, described, d_output, backward=backward)
@@ -137,4 +144,6 @@ if raw_te.has_descriptor():
             want = checks.expected(operands, d_output, case.numbered, is_causal=True)
             checks.assert_right(got, *want)
         gap = gaps.gaps_of("te", "backward")
-        record_property(f"descriptor in {route.__name__}", f"forward {gap[0].name}" if gap else "right")
+        record_property(
+            f"descriptor in {route.__name__}", f"forward {gap[0].name}" if gap else "right"
+        )

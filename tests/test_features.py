@@ -119,6 +119,8 @@ def test_a_masking_bias_does_not_overflow_float16(implementation):
     shape = Shape(q_length=128, dtype="float16")
     operands, d_output = shape.draw()
     operands["bias"] = np.where(np.arange(128) < 100, 0, -1e9).astype(np.float32)
-    got = checks.prepared(implementation, operands, None, d_output, scale=0)(operands, None, d_output)
+    got = checks.prepared(implementation, operands, None, d_output, scale=0)(
+        operands, None, d_output
+    )
     want, _ = checks.expected(operands, d_output, shape.unpacked_ids(), scale=0)
     checks.assert_right(got, want)

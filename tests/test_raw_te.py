@@ -27,7 +27,9 @@ WRONG = {
 
 def attend(operands, ids):
     positions = jnp.broadcast_to(jnp.arange(8), ids.shape)
-    described = raw_te.make_descriptor("from_segment_ids_and_pos", segment_ids=ids, segment_pos=positions)
+    described = raw_te.make_descriptor(
+        "from_segment_ids_and_pos", segment_ids=ids, segment_pos=positions
+    )
     return raw_te.fused_attn(operands, described, 3)
 
 
@@ -48,16 +50,24 @@ def test_the_descriptor_came_with_2_1():
 if raw_te.has_descriptor():
 
     def test_ids_without_positions_break_at_2_12_and_again_at_2_14():
-        factory, ids = raw_te.module().SequenceDescriptor.from_segment_ids_and_pos, jnp.ones((1, 4), int)
+        factory, ids = (
+            raw_te.module().SequenceDescriptor.from_segment_ids_and_pos,
+            jnp.ones((1, 4), int),
+        )
         if current.before("2.12"):
             assert factory(ids, None).segment_pos[0].tolist() == [[0, 1, 2, 3]]
             return
-        error, words = (TypeError, "is_thd") if current.before("2.14") else (ValueError, "segment_pos")
+        error, words = (
+            (TypeError, "is_thd") if current.before("2.14") else (ValueError, "segment_pos")
+        )
         with pytest.raises(error, match=words):
             factory(ids, None)
 
     def test_the_two_flags_work_on_2_12_and_2_13_alone():
-        factory, ids = raw_te.module().SequenceDescriptor.from_segment_ids_and_pos, jnp.ones((1, 4), int)
+        factory, ids = (
+            raw_te.module().SequenceDescriptor.from_segment_ids_and_pos,
+            jnp.ones((1, 4), int),
+        )
         flags = dict(is_thd=True, is_segment_ids_reordered=False)
         if current.before("2.14") and not current.before("2.12"):
             assert factory(ids, None, **flags).segment_pos[0].tolist() == [[0, 1, 2, 3]]
@@ -70,7 +80,9 @@ if raw_te.has_descriptor():
         run = on(jax.devices()[0], backward=False)
 
         def is_wrong(case):
-            want, _ = checks.expected(OPERANDS, D_OUTPUT, case.ids, is_causal=True, pad_id=case.pad_id)
+            want, _ = checks.expected(
+                OPERANDS, D_OUTPUT, case.ids, is_causal=True, pad_id=case.pad_id
+            )
             error = np.abs(checks.as_float(run(case.ids)["output"]) - want["output"]).max()
             return not error < 0.1
 
@@ -91,7 +103,9 @@ if raw_te.has_descriptor():
             if np.isnan(model["output"]).any():
                 continue
             checks.assert_right(real(case.ids), model)
-            want, _ = checks.expected(OPERANDS, D_OUTPUT, case.ids, is_causal=True, pad_id=case.pad_id)
+            want, _ = checks.expected(
+                OPERANDS, D_OUTPUT, case.ids, is_causal=True, pad_id=case.pad_id
+            )
             is_right = np.abs(model["output"] - want["output"]).max() < 0.1
             agree["right" if is_right else "wrong"].append(case.name)
         assert len(agree["right"]) >= 5 and len(agree["wrong"]) >= 3, agree

@@ -31,7 +31,9 @@ def make_mesh(shape=(2, 2, 2), **options):
 
 
 def place(operands, mesh, **specs):
-    return {k: jax.device_put(x, NamedSharding(mesh, specs.get(k, P()))) for k, x in operands.items()}
+    return {
+        k: jax.device_put(x, NamedSharding(mesh, specs.get(k, P()))) for k, x in operands.items()
+    }
 
 
 @contextlib.contextmanager
@@ -77,7 +79,12 @@ def test_batch_and_heads_with_replicated_ids_gathers_no_operand(implementation, 
 @pytest.mark.parametrize(
     ("kv_heads", "specs"),
     [
-        (4, dict(query=P("z", "x", "y"), key=P(None, "y", None, "x"), value=P("y"), ids=P("x", "z"))),
+        (
+            4,
+            dict(
+                query=P("z", "x", "y"), key=P(None, "y", None, "x"), value=P("y"), ids=P("x", "z")
+            ),
+        ),
         (2, dict(query=P("x", None, ("z", "y")), ids=P("y"))),
         (4, dict(key=ALIKE)),
     ],
@@ -148,7 +155,9 @@ def test_shards_draw_different_dropout_masks(implementation):
     operands, d_output = dropout_problem(batch=2, heads=2)
     operands = place(operands, make_mesh(), query=P("x", None, "y"))
     options = dict(dropout_rate=0.25, dropout_key=jax.random.key(0))
-    got = checks.prepared(implementation, operands, None, d_output, **options)(operands, None, d_output)
+    got = checks.prepared(implementation, operands, None, d_output, **options)(
+        operands, None, d_output
+    )
     kept = assert_dropped(got, d_output, np.ones((2, 64, 64), bool), 0.25)
     assert len({mask.tobytes() for mask in kept.reshape(4, -1)}) == 4
 

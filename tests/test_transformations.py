@@ -32,7 +32,9 @@ def test_mapping_over_examples(implementation, over):
     attend = checks.attention(implementation, **OPTIONS)
     mapped = {
         "vmap": jax.vmap(attend),
-        "nested vmap": lambda *xs: jax.vmap(jax.vmap(attend))(*jax.tree.map(lambda x: x[None], xs))[0],
+        "nested vmap": lambda *xs: jax.vmap(jax.vmap(attend))(*jax.tree.map(lambda x: x[None], xs))[
+            0
+        ],
         "scan": lambda *xs: jax.lax.map(lambda x: jax.checkpoint(attend)(*x), xs),
     }[over]
     operands, d_output, ids = stacked(EXAMPLES)
@@ -55,7 +57,9 @@ def test_vmap_gives_each_example_its_own_bias_gradient(implementation):
     examples = [shape.draw(seed) for seed in range(2)]
     operands, d_output = stacked(examples)
     got = run(implementation, jax.vmap(checks.attention(implementation)), operands, None, d_output)
-    checks.assert_right(got, stacked(checks.expected(*x, shape.unpacked_ids())[0] for x in examples))
+    checks.assert_right(
+        got, stacked(checks.expected(*x, shape.unpacked_ids())[0] for x in examples)
+    )
 
 
 @pytest.mark.smoke
@@ -63,7 +67,9 @@ def test_x64(implementation):
     operands, d_output, ids = EXAMPLES[0]
     ids = ids.astype(np.int64) << 32  # All equal, and all padding, if cut to 32 bits.
     with _jax.enable_x64(True):
-        got = run(implementation, checks.attention(implementation, **OPTIONS), operands, ids, d_output)
+        got = run(
+            implementation, checks.attention(implementation, **OPTIONS), operands, ids, d_output
+        )
     checks.assert_right(got, *checks.expected(operands, d_output, ids, **OPTIONS))
 
 

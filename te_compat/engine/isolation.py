@@ -30,7 +30,9 @@ def isolated(function: Callable[[Arrays], Arrays], arrays: Arrays) -> Arrays:
 @_isolated_p.def_abstract_eval
 def _abstract_eval(*avals: Any, program: Any) -> list[Any]:
     # Under shard_map the results vary as the operands do, and those all vary alike.
-    return [avals[0].update(shape=x.shape, dtype=x.dtype, weak_type=False) for x in program.out_avals]
+    return [
+        avals[0].update(shape=x.shape, dtype=x.dtype, weak_type=False) for x in program.out_avals
+    ]
 
 
 @_isolated_p.def_impl

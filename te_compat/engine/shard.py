@@ -15,6 +15,7 @@ from te_compat.engine import kernel
 from te_compat.engine.kernel import Arrays
 from te_compat.engine.partitioning import BATCH, HEADS, KV_HEADS, Axes
 from te_compat.engine.problem import Problem
+from te_compat.installation import detect
 
 SPANS = ("q_start", "q_length", "kv_start", "kv_length")
 ACROSS_ROWS = frozenset({"bias", "sinks", "seed", "state"})
@@ -52,8 +53,12 @@ def forward(problem: Problem, arrays: Arrays) -> Arrays:
     results = {"output": output}
     if problem.backward:
         # These are the true layouts, whatever shape a release declares.
-        results["stats"] = stats.reshape((batch, -1, heads) if problem.packed else (batch, heads, -1))
-        if problem.options.dropout_rate or _is_by_slot(problem, stats):
+        results["stats"] = stats.reshape(
+            (batch, -1, heads) if problem.packed else (batch, heads, -1)
+        )
+        # How CK lays out packed statistics is not known, so they count as tied to the shard too.
+        unknown = problem.packed and detect().backend == "rocm"
+        if problem.options.dropout_rate or _is_by_slot(problem, stats) or unknown:
             words = jnp.append(state[0], _shard_tag(arrays))
             results["state"] = jnp.broadcast_to(words, (batch, heads, len(words)))
     return results
@@ -129,11 +134,15 @@ def _with_fewest_slots(problem: Problem, arrays: Arrays, run: Callable[..., Any]
     slots = arrays["q_length"].shape[1]
     sizes = sorted({max(slots // tokens, _FEWEST_SLOTS) for tokens in _SHORTEST_DOCUMENTS})
     sizes = [size for size in sizes if 4 * size <= slots]
-    if not sizes or _is_by_slot(problem, jax.eval_shape(partial(kernel.forward, problem), arrays)[1]):
+    if not sizes or _is_by_slot(
+        problem, jax.eval_shape(partial(kernel.forward, problem), arrays)[1]
+    ):
         return run(problem, arrays)
 
     def branch(size: int) -> Callable[[], Any]:
-        return lambda: run(problem, {k: v[:, :size] if k in SPANS else v for k, v in arrays.items()})
+        return lambda: run(
+            problem, {k: v[:, :size] if k in SPANS else v for k, v in arrays.items()}
+        )
 
     needed = jnp.where(arrays["q_length"] > 0, jnp.arange(1, slots + 1)[None], 0).max()
     return lax.switch((needed > jnp.array(sizes)).sum(), [*map(branch, [*sizes, slots])])

@@ -25,7 +25,7 @@ def read(arguments):
         if len(sizes) % 2:  # One head size, before 2.5.
             sizes.insert(5, sizes[4])
     enums = {type(x).__name__: x.name for x in reversed(arguments) if hasattr(x, "name")}
-    names = "heads kv_heads q_length kv_length qk_dim v_dim left right".split()
+    names = ["heads", "kv_heads", "q_length", "kv_length", "qk_dim", "v_dim", "left", "right"]
     return SimpleNamespace(
         **dict(zip(names, [*sizes, -1, -1], strict=False)),
         training=arguments[0] is not False,

@@ -204,7 +204,9 @@ def _backward(call, results):
     weights = jnp.where(call.visible, jnp.exp(call.logits() - stats[..., None]), 0)
     kept = call.kept(buffers.rng_state.reshape(-1), weights.shape)
     real = call.q_real[:, None, :, None]
-    output, d_output = (jnp.where(real, call.inward(x), 0) for x in (buffers.output, buffers.doutput))
+    output, d_output = (
+        jnp.where(real, call.inward(x), 0) for x in (buffers.output, buffers.doutput)
+    )
     overlap = (output * d_output).sum(axis=3, keepdims=True)
     d_logits = weights * (d_output @ call.value.swapaxes(2, 3) * kept - overlap)
 

@@ -13,12 +13,14 @@ from tests.harness import native
 _LOADER_CALLS = {"_load_library", "load_framework_extension"}
 
 
-def install(release=None):
+def install(release=None, rocm=False):
     """Prepare the import of the wheel on `sys.path`. Imports neither it nor JAX.
 
     `release` is the one whose native behaviour is modelled; by default, the wheel's own version.
     """
     native.machine.release = Version(release or metadata.version("transformer-engine"))
+    if rocm:
+        native.module.NVTE_Fused_Attn_Backend.NVTE_CK = object()
     os.environ["NVTE_PROJECT_BUILDING"] = "1"
     sys.modules["transformer_engine_jax"] = native.module
     sys.modules["transformer_engine.transformer_engine_jax"] = native.module

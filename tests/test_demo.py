@@ -1,0 +1,27 @@
+"""The demo, which is also the README's first command."""
+
+import pytest
+
+from te_compat import demo
+from tests import checks
+
+
+@pytest.mark.parametrize(
+    "implementation", ["xla", pytest.param("te", marks=[pytest.mark.te, pytest.mark.gpu])]
+)
+def test_it_says_what_ran(implementation, monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["demo", "--implementation", implementation])
+    status, printed = demo._main(), capsys.readouterr()
+    if checks.has_backward(implementation):
+        assert status == 0 and f'Ran implementation="{implementation}"' in printed.out
+    else:
+        assert status == 1 and "Not supported" in printed.err
+
+
+def test_it_fails_when_documents_leak(monkeypatch, capsys):
+    attend = demo.fused_attention
+    monkeypatch.setattr(
+        demo, "fused_attention", lambda **named: attend(**named | {"segments": None})
+    )
+    monkeypatch.setattr("sys.argv", ["demo", "--implementation", "xla"])
+    assert demo._main() == 1 and "WRONG" in capsys.readouterr().out
