@@ -121,7 +121,7 @@ def _read_bias(value: Any, logits: tuple[int, ...]) -> jax.Array:
 
 def _read_key(key: Any) -> jax.Array:
     if isinstance(key, jax.Array | np.ndarray):
-        if jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key) and key.shape == ():
+        if jnp.issubdtype(key.dtype, jax.dtypes.prng_key) and key.shape == ():
             return jnp.asarray(key)
         if key.dtype == np.uint32 and key.shape in _RAW_KEYS:
             return jax.random.wrap_key_data(jnp.asarray(key), impl=_RAW_KEYS[key.shape])

@@ -30,7 +30,7 @@ def no_abstract_mesh() -> contextlib.AbstractContextManager[Any]:
     """Hide the mesh of ``jax.set_mesh`` or ``shard_map`` from this thread."""
     if _use_abstract_mesh is None:
         return contextlib.nullcontext()
-    return _use_abstract_mesh(jax.sharding.AbstractMesh((), ()))  # type: ignore[no-any-return]
+    return _use_abstract_mesh(jax.sharding.AbstractMesh((), ()))
 
 
 def vary_together(tree: Tree) -> Tree:
@@ -56,7 +56,7 @@ def vary_together(tree: Tree) -> Tree:
             return jax.lax.pcast(array, missing, to="varying")
         return jax.lax.pvary(array, missing)  # type: ignore[attr-defined]
 
-    return jax.tree.map(cast, tree)  # type: ignore[no-any-return]
+    return jax.tree.map(cast, tree)
 
 
 def with_auto_axes(function: Callable[[Tree], Any], tree: Tree, *, like: Any) -> Any:
@@ -75,7 +75,7 @@ def with_auto_axes(function: Callable[[Tree], Any], tree: Tree, *, like: Any) ->
         return function(tree)
 
     def rebuilt(arrays: dict[int, Any]) -> Any:
-        return function(structure.unflatten(arrays.get(*item) for item in enumerate(leaves)))
+        return function(jax.tree.unflatten(structure, (dict(enumerate(leaves)) | arrays).values()))
 
     def sharding(array: Any) -> NamedSharding:
         spec = _typeof(array).sharding.spec if isinstance(array, jax.Array) else PartitionSpec()

@@ -89,7 +89,7 @@ def _finite(array: jax.Array) -> jax.Array:
     return jnp.where(jnp.isfinite(array), array, 0)
 
 
-def key_blocks(first: jax.Array, stop: jax.Array, size: int) -> tuple[jax.Array, jax.Array]:
+def _key_blocks(first: jax.Array, stop: jax.Array, size: int) -> tuple[jax.Array, jax.Array]:
     """For a block of queries in each row, the first key block that it touches, and how many."""
     sees = stop > first
     end = jnp.where(sees, -(-stop // size), 0).max(axis=-1)
@@ -117,7 +117,7 @@ def _fold_tiles(blocks: _Blocks, options: Options, i: jax.Array, step: Any, stat
     """Fold ``step(state, tile)`` over the key blocks that query block `i` touches."""
     query, first, stop = blocks.query[i], blocks.first[i], blocks.stop[i]
     _, count, _, size, _ = blocks.key.shape
-    begin, touched = key_blocks(first, stop, size)
+    begin, touched = _key_blocks(first, stop, size)
 
     def visit(offset: jax.Array, state: Any) -> Any:
         # A row that has run out of blocks goes on to keys that it cannot see.
@@ -211,7 +211,8 @@ def _backward(options: Options, saved: Any, d_output: jax.Array) -> tuple[_Block
     if blocks.sinks is not None:
         share = jnp.exp(blocks.sinks[None, None, ..., None, None] - peak - log_total)
         d_sinks = -(share * overlap).sum(axis=(0, 1, 4, 5))
-    return (_Blocks(d_query, *shared, d_sinks, None, None, None),)  # type: ignore[arg-type]
+    # The seed and the key ranges have no gradient.
+    return (_Blocks._make([d_query, *shared, d_sinks, None, None, None]),)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(1,))

@@ -33,11 +33,11 @@ def _cudnn_before(*version):
 
 GAPS = (
     Gap(
-        "bias", "the kernel takes no bias with a padding mask", "packed bias", lambda: True, "bias"
+        "bias", "The kernel takes no bias with a padding mask", "packed bias", lambda: True, "bias"
     ),
     Gap(
         "2.17",
-        "every backward pass of 2.17 needs cuDNN 9.22",
+        "Every backward pass of 2.17 needs cuDNN 9.22",
         "backward",
         lambda: current.release.release[:2] == (2, 17) and _cudnn_before(9, 22),
         "backward pass",
@@ -45,44 +45,44 @@ GAPS = (
     Gap("ck", "CK has no sinks", "sinks", lambda: current.backend == "rocm", "sinks"),
     Gap(
         "sink-grad",
-        "the packed backward pass with sinks reads out of bounds before cuDNN 9.26",
+        "The packed backward pass with sinks reads out of bounds before cuDNN 9.26",
         "packed sinks backward",
         lambda: _cudnn_before(9, 26),
         "sinks",
     ),
     Gap(
         "square",
-        "before 2.2, bottom-right alignment in rows of equal length is computed top-left",
+        "Before 2.2, bottom-right alignment in rows of equal length is computed top-left",
         "packed bottom-right square",
         _before("2.2"),
         "bottom-right",
     ),
-    Gap("sinks", "sinks came with 2.10", "sinks", _before("2.10"), "sinks"),
-    Gap("window", "windows came with 1.12", "window", _before("1.12"), "window"),
-    Gap("packed-window", "packed windows came with 2.1", "packed window", _before("2.1"), "window"),
+    Gap("sinks", "Sinks came with 2.10", "sinks", _before("2.10"), "sinks"),
+    Gap("window", "Windows came with 1.12", "window", _before("1.12"), "window"),
+    Gap("packed-window", "Packed windows came with 2.1", "packed window", _before("2.1"), "window"),
     Gap(
         "two-sided",
-        "a window's right bound reaches the kernel from 2.12",
+        "A window's right bound reaches the kernel from 2.12",
         "two-sided",
         _before("2.12"),
         "window",
     ),
     Gap(
         "align",
-        "bottom-right alignment came with 1.11",
+        "Bottom-right alignment came with 1.11",
         "bottom-right",
         _before("1.11"),
         "bottom-right",
     ),
     Gap(
         "packed-align",
-        "packed bottom-right alignment came with 2.1",
+        "Packed bottom-right alignment came with 2.1",
         "packed bottom-right",
         _before("2.1"),
         "bottom-right",
     ),
-    Gap("sizes", "unequal head sizes came with 2.5", "unequal", _before("2.5"), "head sizes"),
-    Gap("gqa", "packed GQA and MQA came with 1.13", "packed gqa", _before("1.13"), "key heads"),
+    Gap("sizes", "Unequal head sizes came with 2.5", "unequal", _before("2.5"), "head sizes"),
+    Gap("gqa", "Packed GQA and MQA came with 1.13", "packed gqa", _before("1.13"), "key heads"),
 )
 
 

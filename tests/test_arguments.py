@@ -80,7 +80,7 @@ def test_wrong_argument(implementation, change, message):
     "option", [dict(scale=0.5), dict(is_causal=True), dict(max_segments_per_seq=2)], ids=str
 )
 def test_a_traced_option_says_how_to_make_it_static(option):
-    with pytest.raises(ArgumentTypeError, match="is traced.*static_argnames"):
+    with pytest.raises(ArgumentTypeError, match=r"is traced.*static_argnames"):
         jax.jit(lambda option: fused_attention(**GOOD, **option))(option)
 
 

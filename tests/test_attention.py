@@ -136,7 +136,7 @@ def test_descriptor_of_raw_ids_is_read_by_runs_unless_it_was_reordered(implement
     run = described(implementation, reused)
     checks.assert_right(run(reused), *right_for(np.asarray(reused.segment_ids[0])))
     assert marked_tokens(run(striped)) == [[0, 0], [0, 5]]
-    with pytest.raises(SegmentError, match="row 0: .*reordered"):
+    with pytest.raises(SegmentError, match=r"row 0: .*reordered"):
         eager(implementation, striped)
 
 
@@ -197,7 +197,7 @@ def test_the_oracle_agrees_with_jax():
 @pytest.mark.gpu
 @pytest.mark.parametrize(("batch", "length"), [(1, 65536), (4, 8192)])
 def test_rows_of_one_token_documents_without_a_limit(batch, length):
-    """Such a token attends to itself alone: the output is its value, and only that has a gradient."""
+    """Such a token attends to itself alone: its value is the output, and alone has a gradient."""
     operands, d_output = Shape(batch=batch, q_length=length, heads=2).draw()
     ids = np.tile(np.arange(1, length + 1, dtype=np.int32), (batch, 1))
     got = checks.prepared("te", operands, ids, d_output, is_causal=True)(operands, ids, d_output)

@@ -114,7 +114,6 @@ def test_the_core_wheel_alone_is_broken(site):
         ),
         (ROCM_FLAG | {"common.py": "te_rocm_build = False", "jax/util.py": ""}, {}, None, "nvidia"),
     ],
-    ids=["wheels", "dev", "source", "no-version", "warns", "rocm-wheels", "rocm-local", "rocm-source", "fork-on-cuda"],
 )
 def test_working_layouts(site, files, distributions, version, backend):
     assert site(IMPORTS | files, **distributions) == ["ok", version, backend, None]

@@ -67,7 +67,7 @@ def attend(
         has_bias=operands.bias is not None,
         has_sinks=operands.sinks is not None,
     )
-    return _attend(operands, spans, problem)  # type: ignore[no-any-return]
+    return _attend(operands, spans, problem)
 
 
 @partial(jax.jit, static_argnames="problem")

@@ -18,7 +18,7 @@ mlir.register_lowering(_saved_p, lambda context, value: [value])
 batching.defvectorized(_saved_p)
 
 
-def _split_for_remat(policy: Any, unknown: list[bool], instantiated: Any, equation: Any) -> Any:
+def _split_for_remat(policy: Any, unknown: Any, instantiated: Any, equation: Any) -> Any:
     """Stage the equation with the first pass alone, which makes its result a residual."""
     if any(unknown):
         return None, equation, [True], [True], []
@@ -29,4 +29,4 @@ partial_eval.partial_eval_jaxpr_custom_rules[_saved_p] = _split_for_remat
 
 
 def saved(array: jax.Array) -> jax.Array:
-    return _saved_p.bind(array)  # type: ignore[no-any-return]
+    return _saved_p.bind(array)

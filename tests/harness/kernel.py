@@ -185,6 +185,8 @@ def _forward(call, results):
     stats = jnp.logaddexp(jax.nn.logsumexp(logits, axis=3), call.sinks())
     weights = jnp.where(call.visible, jnp.exp(logits - stats[..., None]), 0)
     output = (weights * call.kept(state, weights.shape)) @ call.value
+    # What a query without any key gets depends on cuDNN's version, so nothing is promised.
+    output = jnp.where(call.visible.any(axis=3, keepdims=True), output, UNWRITTEN)
     output = call.outward(output, results[0].shape, call.q_real)
 
     index, size = call.stats_index()

@@ -1,0 +1,136 @@
+"""Takes each workaround out in turn, to show that a test then fails."""
+
+import os
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+from matrix import ROOT, environments
+from matrix.releases import BY_VERSION, NEWEST
+
+
+class Mutation(NamedTuple):
+    workaround: str
+    file: str
+    old: str
+    new: str
+    release: str
+    tests: str
+    """Selects the tests that should notice, as pytest's -k does."""
+    on_newest_jax: bool = False
+
+
+# fmt: off
+MUTATIONS = (
+    Mutation("documents are runs", "segments/numbering.py",
+             "[side.number for side in runs], [side.count", "[side.ids.values for side in runs], [side.count",
+             "2.13.0", "te_reads_it_right"),
+    Mutation("negative ids are padding", "segments/ids.py",
+             "padding = negative | (values", "padding = (values", "2.13.0", "padded-with"),
+    Mutation("reordered rows keep their ids", "segments/numbering.py",
+             "(side.count == ids) | positions_in_order(side, at)", "side.count >= 0", "2.13.0", "striped"),
+    Mutation("the flags of 2.12", "engine/descriptor.py",
+             "        is_thd=packed,\n", "", "2.12.0", "own_class"),
+    Mutation("positions are always passed", "engine/descriptor.py",
+             "segment_pos=positions,", "segment_pos=None,", "2.14.0", "own_class"),
+    Mutation("an offset for each positive length", "engine/kernel.py",
+             "jnp.where(length > 0, start, -1)", "start", "2.13.0", "te-plain"),
+    Mutation("a spare offset", "engine/kernel.py",
+             "((0, 0), (0, 1)), constant", "((0, 0), (0, 0)), constant", "2.13.0", "te-plain"),
+    Mutation("native enums up to 2.1", "engine/kernel.py",
+             "if _takes_native_enums():", "if False:", "2.1.0", "te-plain"),
+    Mutation("bad rows are emptied", "segments/spans.py",
+             "self.only(~bad[:, None])", "self.only(bad[:, None] | True)", "2.13.0", "descriptor_of_offsets"),
+    Mutation("bad rows are marked", "engine/shard.py",
+             'if "marks" in arrays:', "if False:", "2.13.0", "bad_row_raises"),
+    Mutation("unpaired documents are dropped", "segments/spans.py",
+             "keep & (self.q_length > 0) & (self.kv_length > 0)", "keep", "2.13.0", "te-cross"),
+    Mutation("queries without keys are dropped", "engine/attention.py",
+             "    if not problem.aligned:\n        spans", "    if False:\n        spans",
+             "2.13.0", "without_keys"),
+    Mutation("keys are padded to the queries' length", "engine/attention.py",
+             "max(kv_length, q_length) if uneven else kv_length", "kv_length", "2.13.0", "te-cross-window"),
+    Mutation("a right bound of 0 is causal", "engine/problem.py",
+             '["CAUSAL"] * self.causal', "[]", "2.10.0", "left-unbounded"),
+    Mutation("a two-sided window gets a padding mask", "engine/attention.py",
+             'layout = "padded"  #', 'layout = "full"  #', "2.13.0", "unpacked-two-sided"),
+    Mutation("self-attention has one alignment", "_arguments.py",
+             " and not sides_align", "", "1.10.0", "unpacked-causal"),
+    Mutation("unpacked padding is zeroed", "engine/shard.py",
+             "[..., None, None], array, 0)", "[..., None, None], array, array)",
+             "2.13.0", "descriptor_of_lengths"),
+    Mutation("the scale is made positive", "engine/attention.py",
+             "if options.scale <= 0:", "if False:", "2.13.0", "no-mask"),
+    Mutation("bias is spread over heads", "engine/attention.py",
+             "len(bias), problem.heads,", "len(bias), bias.shape[1],", "2.10.0", "te-bias"),
+    Mutation("a bias for each row becomes heads", "engine/shard.py",
+             'len(arrays["bias"])) > 1:', 'len(arrays["bias"])) < 0:', "2.10.0", "bias-for-each-row"),
+    Mutation("bias is clipped to the dtype", "engine/attention.py",
+             "jnp.clip(bias, -largest, largest)", "bias", "2.13.0", "masking_bias"),
+    Mutation("x64 is off", "engine/kernel.py",
+             "        stack.enter_context(_jax.enable_x64(False))\n", "", "2.13.0", "x64"),
+    Mutation("the guard is not asked", "engine/kernel.py",
+             '"te_compat_unused"', '""', "2.10.0", "te-plain"),
+    Mutation("`with mesh` is hidden", "engine/kernel.py",
+             'if loading.module("sharding").get_all_mesh_axes():', "if False:", "2.13.0", "ignore_the_guard"),
+    Mutation("`set_mesh` is hidden", "engine/kernel.py",
+             "        stack.enter_context(_jax.no_abstract_mesh())\n", "",
+             "2.21.0", "ignore_the_guard", on_newest_jax=True),
+    Mutation("sinks set off no warning", "engine/kernel.py",
+             '[("te_compat", None)]', "[]", "2.13.0", "unpacked-sinks"),
+    Mutation("operands follow the query", "engine/batching.py",
+             "partitioned(lambda shard: isolated(function, shard), axes, arrays)", "isolated(function, arrays)",
+             "2.13.0", "sharded_unlike"),
+    Mutation("shared gradients are summed", "engine/partitioning.py",
+             "if over else part", "if False else part", "2.13.0", "ignore_the_guard"),
+    Mutation("explicit axes go to the compiler", "_jax.py",
+             "    if mesh is None:\n", "    if True:\n", "2.21.0", "explicit_axes", on_newest_jax=True),
+    Mutation("operands vary alike in shard_map", "_jax.py",
+             "        if not missing:", "        if True:", "2.21.0", "shard_map", on_newest_jax=True),
+    Mutation("vmap keeps shared arrays apart", "engine/batching.py",
+             "if ACROSS_ROWS & ", "if set() & ", "2.13.0", "own_bias_gradient"),
+    Mutation("shards get their own seeds", "engine/attention.py",
+             "jax.random.bits(root, (problem.batch, problem.heads, 2), jnp.uint32)",
+             "jnp.broadcast_to(seed, (problem.batch, problem.heads, 2))", "2.13.0", "different_dropout"),
+    Mutation("remat keeps the dropout mask", "engine/attention.py",
+             "saved(array)", "array", "2.13.0", "typed-packed-remat"),
+    Mutation("passes on other shards give NaN", "engine/shard.py",
+             'inputs["stats"], jnp.nan)', 'inputs["stats"], inputs["stats"])', "1.12.0", "other_shards"),
+    Mutation("bottom-right is refused on 2.1", "engine/known_faults.py",
+             '"<=2.2.0rc99"', '"<1"', "2.1.0", "bottom-right-window"),
+    Mutation("the backward pass of 2.17 is refused", "engine/known_faults.py",
+             "(9, 22)", "(9, 0)", "2.17.1", "cudnn_9_19"),
+    Mutation("packed sink gradients are refused", "engine/known_faults.py",
+             "(9, 26)", "(9, 0)", "2.13.0", "cudnn_9_19"),
+    Mutation("packed input is refused before cuDNN 9.3", "engine/known_faults.py",
+             "(9, 3)", "(9, 0)", "2.13.0", "cudnn_9_3"),
+    Mutation("CK's limits are refused", "engine/known_faults.py",
+             "if installation.backend != self.backend:", 'if self.backend == "rocm":', "2.13.0", "limits_of_ck"),
+    Mutation("sinks are not dropped before 2.10", "engine/support.py",
+             '(problem.has_sinks and not kernel.takes("softmax_offset"))', "False", "2.9.0", "unpacked-sinks"),
+    Mutation("a window is not dropped before 1.12", "engine/support.py",
+             '(problem.window and not kernel.takes("window_size"))', "False", "1.11.0", "unpacked-window"),
+)
+# fmt: on
+
+
+def is_caught(mutation):
+    """Run the mutation's tests on a changed copy of the project."""
+    stack = NEWEST if mutation.on_newest_jax else BY_VERSION[mutation.release].stack
+    with tempfile.TemporaryDirectory() as scratch:
+        copy = Path(scratch)
+        for folder in ("te_compat", "tests", "matrix"):
+            shutil.copytree(ROOT / folder, copy / folder)
+        shutil.copy(ROOT / "pyproject.toml", copy)
+        path = copy / "te_compat" / mutation.file
+        path.write_text(path.read_text().replace(mutation.old, mutation.new))
+        selection = "-k", f"({mutation.tests}) and not xla"
+        done = subprocess.run(
+            [environments.python_for(stack), "-m", "pytest", "--kernel=modelled", "-x", *selection],
+            cwd=copy,
+            env=os.environ | environments.variables(environments.wheel(mutation.release)),
+            capture_output=True,
+        )
+    return done.returncode == 1  # Tests ran and one failed, as opposed to none being found.

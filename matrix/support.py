@@ -1,0 +1,119 @@
+"""Writes docs/support.md from the records in matrix/results. Run as `python -m matrix.support`."""
+
+import itertools
+import json
+
+from matrix import ROOT
+from matrix.releases import BUILDS, RELEASES
+from tests.gaps import GAPS
+
+RESULTS = ROOT / "matrix" / "results"
+PAGE = ROOT / "docs" / "support.md"
+
+_INTRODUCTION = """\
+# Support
+
+`nox -s support` writes this page from the records that the test sessions leave in
+`matrix/results`. [Testing](testing.md) says how to run them.
+
+| Cell | Meaning |
+|---|---|
+| GPU | Forward and backward match the oracle on the **real kernel**. |
+| model | They match with the release's own Python over a **modelled kernel**, on a CPU. That shows nothing of cuDNN's numerics, and its limits only as far as the model knows them. |
+| no [n] | **Refused** with `UnsupportedError`, for reason n below. |
+| fwd [n] | On the real kernel the forward pass matches, and the backward pass is refused for reason n. |
+| - | **Not run**. In the descriptor's rows, the release has no `SequenceDescriptor`. |
+
+Releases whose cells are all alike share a column. Nothing has run on ROCm, or on more than one GPU.
+"""
+_STRIPPED = """\
+These runs used each release's own Python and host code, with its JAX extension compiled from its
+source distribution. GPU code that attention on sm90 never loads was stripped from the library, and
+its cuBLAS and NCCL imports were made weak. Before 2.9, a CUDA 12 runtime was supplied beside
+JAX's CUDA 13. They show nothing about TransformerEngine's other kernels, or about installing it.
+"""
+
+
+def record_path(tier, name):
+    return RESULTS / tier / f"{name}.json"
+
+
+def _load(tier, name):
+    path = record_path(tier, name)
+    return json.loads(path.read_text()) if path.exists() else None
+
+
+def _table(header, rows):
+    lines = [header, ["---"] * len(header), *rows]
+    return "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
+
+
+def _cell(feature, real, modelled):
+    for record, word in (real, "GPU"), (modelled, "model"):
+        if record and not record["passed"]:
+            return "FAILED"
+        if record and feature in record["features"]:
+            outcome, *gap = record["features"][feature].split()
+            if not gap:
+                return word
+            number = [known.name for known in GAPS].index(gap[0]) + 1
+            return f"{'no' if outcome == 'refused' else 'fwd'} [{number}]"
+    return "-"
+
+
+def _features():
+    records = {r.version: (_load("gpu", r.version), _load("cpu", r.version)) for r in RELEASES}
+    features = sorted({name for _, cpu in records.values() if cpu for name in cpu["features"]})
+    columns = {v: [_cell(name, *pair) for name in features] for v, pair in records.items()}
+    grouped = []
+    for cells, group in itertools.groupby(columns, key=columns.get):
+        first, *rest = group
+        grouped.append([f"{first} to {rest[-1]}" if rest else first, *cells])
+    halves = grouped[: len(grouped) // 2], grouped[len(grouped) // 2 :]
+    tables = (list(zip(["Feature", *features], *half, strict=True)) for half in halves)
+    return "\n".join(_table(header, rows) for header, *rows in tables)
+
+
+def _outcome(record):
+    return "-" if record is None else "passed" if record["passed"] else "FAILED"
+
+
+def _runs():
+    for release in RELEASES:
+        cpu, gpu = _load("cpu", release.version), _load("gpu", release.version)
+        cells = [release.version, f"{_outcome(cpu)}, jax {cpu['jax']}" if cpu else "-", "-", "-"]
+        if gpu:
+            cudnn = ".".join(map(str, gpu["cudnn"] or ["none"]))
+            cells[2] = f"{_outcome(gpu)}, {gpu['device']}, jax {gpu['jax']}, cuDNN {cudnn}"
+            cells[3] = gpu["features"].get("model agrees", "-")
+        yield cells
+
+
+def render():
+    reasons = "".join(f"{n}. {gap.reason}.\n" for n, gap in enumerate(GAPS, 1))
+    builds = (
+        [f"`{b.version}`", b.behaves_as, b.note, _outcome(_load("builds", b.name))] for b in BUILDS
+    )
+    return "\n".join(
+        [
+            _INTRODUCTION,
+            "## Features\n",
+            _features(),
+            "## Reasons for refusal\n",
+            reasons,
+            "## Runs\n",
+            "The last column counts raw TransformerEngine's right and wrong answers on which the\n"
+            "modelled kernel and the real one were compared, and agreed.\n",
+            _table(["Release", "Modelled kernel", "Real kernel", "Model agrees"], _runs()),
+            _STRIPPED,
+            "## Development builds and ROCm\n",
+            "Each row is the smoke tests on **an NVIDIA release's Python under another version\n"
+            "string**, with the modelled kernel. The ROCm rows also report CK as a backend. They show\n"
+            "that no version number misleads te_compat; no code of AMD's ran.\n",
+            _table(["Version string", "Python of", "What is odd", "Result"], builds),
+        ]
+    )
+
+
+if __name__ == "__main__":
+    PAGE.write_text(render())

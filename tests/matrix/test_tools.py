@@ -1,0 +1,55 @@
+"""The tools behind the nox sessions."""
+
+import json
+
+import pytest
+
+from matrix import ROOT, new_releases, support
+from matrix.mutations import MUTATIONS
+from matrix.releases import BY_VERSION
+
+
+@pytest.mark.parametrize("mutation", MUTATIONS, ids=lambda mutation: mutation.file)
+def test_each_mutation_still_changes_one_place(mutation):
+    source = (ROOT / "te_compat" / mutation.file).read_text()
+    assert source.count(mutation.old) == 1, mutation.workaround
+    compile(source.replace(mutation.old, mutation.new), mutation.file, "exec")
+
+
+def test_only_unknown_releases_are_missing():
+    published = ["2.100.0", "1.9.0", "2.6.0", "2.16.2", *BY_VERSION]
+    assert new_releases.missing(published) == ["2.16.2", "2.100.0"]
+    assert new_releases.predecessor("2.16.2") == "2.16.1"
+
+
+def test_changed_signatures_are_listed(tmp_path):
+    for name, text in {
+        "old": "def f(a, b=1): ...\nclass Layer:\n  fused: bool = False\ndef _private(): ...",
+        "new": "def f(a, b=1, *, c): ...\nclass Layer:\n  fused: bool = True",
+    }.items():
+        (tmp_path / name / "transformer_engine/jax").mkdir(parents=True)
+        (tmp_path / name / "transformer_engine/jax/attention.py").write_text(text)
+    assert new_releases.changes(tmp_path / "old", tmp_path / "new") == [
+        "+attention.py: f(c)",
+        "-attention.py: Layer.fused: bool = False",
+        "+attention.py: Layer.fused: bool = True",
+    ]
+
+
+def test_the_support_page_claims_no_more_than_the_records(tmp_path, monkeypatch):
+    monkeypatch.setattr(support, "RESULTS", tmp_path)
+    common = dict(passed=True, jax="1", cudnn=[9, 19], device="H100")
+    for tier, version, record in [
+        ("cpu", "2.18.0", dict(features={"a": "right", "b": "right", "c": "refused bias"})),
+        ("cpu", "2.19.0", dict(features={"a": "right"}, passed=False)),
+        ("cpu", "2.21.0", dict(features={"a": "right", "b": "right", "c": "right"})),
+        ("gpu", "2.21.0", dict(features={"a": "right", "b": "forward 2.17"})),
+    ]:
+        support.record_path(tier, version).parent.mkdir(exist_ok=True)
+        support.record_path(tier, version).write_text(json.dumps(common | record))
+    page = support.render()
+    assert "| Feature | 1.10.0 to 2.17.1 | 2.18.0 |\n" in page
+    assert "| a | - | model |\n| b | - | model |\n| c | - | no [1] |\n" in page
+    assert (
+        "| a | FAILED | - | GPU |\n| b | FAILED | - | fwd [2] |\n| c | FAILED | - | model |" in page
+    )
