@@ -1,0 +1,8 @@
+"""``python -m te_compat``, the same as ``te-compat``."""
+
+import sys
+
+from te_compat.cli import main
+
+if __name__ == "__main__":
+    sys.exit(main())

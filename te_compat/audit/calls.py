@@ -1,0 +1,127 @@
+"""Calls into TransformerEngine, matched against the release's signature."""
+
+import functools
+from dataclasses import replace
+from typing import NamedTuple
+
+from te_compat.audit import behaviour
+from te_compat.audit.trace import Binding, Note, Recorder
+from te_compat.audit.values import (
+    FAILED,
+    UNKNOWN,
+    Call,
+    Instance,
+    LayerMethod,
+    Symbol,
+    Value,
+    is_none,
+)
+
+_FOR_FLAX = ("variables", "rngs", "method", "mutable", "capture_intermediates")
+
+
+class Signature(NamedTuple):
+    positions: tuple[str, ...]
+    defaults: dict[str, str | None]
+    """Every named parameter; None if it is required."""
+    takes_any_position: bool
+    takes_any_keyword: bool
+
+
+@functools.cache
+def _signature(parameters: tuple[str, ...]) -> Signature:
+    star = next((at for at, x in enumerate(parameters) if x[0] == "*"), len(parameters))
+    split = [x.partition("=") for x in parameters if x[0] != "*"]
+    defaults = {name: default or None for name, _, default in split}
+    return Signature(
+        tuple(defaults)[:star], defaults, "*args" in parameters, "**kwargs" in parameters
+    )
+
+
+def call_symbol(
+    run: Recorder, function: Symbol, call: Call, declared: frozenset[str] = frozenset()
+) -> Value:
+    """`declared` are the fields that a subclass of the user's adds or gives defaults of its own."""
+    key, site = function.key, call.site
+    fact = run.release.fact(key)
+    if FAILED in call.values or fact is None:
+        return run.is_blocked(site)
+    is_class = fact.kind in ("class", "layer", "enum")
+    if fact.parameters is None:
+        if fact.kind != "enum":
+            run.unchecked(site, key, "its signature comes from outside TransformerEngine")
+        return Instance(key) if is_class else UNKNOWN
+
+    signature = _signature(tuple(fact.parameters))
+    positional = call.positional[function.wants_self :]
+    given = dict(zip(signature.positions, positional, strict=False))
+    keywords = {name: value for name, value in call.keywords if name not in declared}
+    faults = _faults(signature, len(positional), given, keywords, call.is_open, declared)
+    notes = [Note(site, rule, key, subject) for rule, subject in faults]
+    given |= keywords
+    if failure := behaviour.failure(run, key, call, given, notes):
+        return run.raises(failure[0], *failure[1])
+    if notes:
+        return run.raises("TypeError", *notes)
+
+    run.passes(site)
+    if call.is_open:
+        run.unchecked(site, key, "some arguments are hidden in * or **, or are given elsewhere")
+    if fact.deprecated:
+        run.note(site, "deprecated-name", key)
+    for name in fact.deprecated_arguments or ():
+        if name in given and not is_none(given[name]):
+            run.note(site, "deprecated-argument", key, name)
+    defaults = {
+        name: default
+        for name, default in signature.defaults.items()
+        if default and not (call.is_open or name in given or name in declared)
+    }
+    defaults |= behaviour.variables_read(run, key)
+    if run.is_at_home:
+        binding = Binding(key, signature.positions, len(positional), defaults, run.doubt)
+        run.trace.bindings[site, key.partition(":")[2]] = binding
+    made_with = behaviour.settings(given, call)
+    special = behaviour.effects(run, function, call, given)
+    return special or (Instance(key, made_with) if is_class else UNKNOWN)
+
+
+def _faults(
+    signature: Signature,
+    count: int,
+    by_position: dict[str, Value],
+    keywords: dict[str, Value],
+    is_open: bool,
+    declared: frozenset[str],
+) -> list[tuple[str, str]]:
+    faults = [("repeated-argument", name) for name in keywords if name in by_position]
+    if not signature.takes_any_keyword:
+        faults += [("unknown-argument", x) for x in keywords if x not in signature.defaults]
+    if count > len(signature.positions) + len(declared) and not signature.takes_any_position:
+        faults.append(("extra-positional", str(len(signature.positions))))
+    if not is_open:
+        # An argument under its other name is one fault, not two.
+        renamed = {behaviour.other_name(x) for x in keywords if x not in signature.defaults}
+        covered = {*by_position, *keywords, *declared, *renamed}
+        required = (name for name, default in signature.defaults.items() if default is None)
+        faults += [("missing-argument", name) for name in required if name not in covered]
+    return faults
+
+
+def call_instance(run: Recorder, instance: Instance, call: Call, method: str = "__call__") -> Value:
+    key = run.release.member(instance.key, method)
+    return call_symbol(run, Symbol(key, made_with=instance.made_with), call) if key else UNKNOWN
+
+
+def call_through_flax(run: Recorder, method: LayerMethod, call: Call) -> Value:
+    if method.name in ("bind", "clone", "copy"):
+        return method.layer
+    keywords = dict(call.keywords)
+    if "method" in keywords and not is_none(keywords["method"]):
+        run.unchecked(call.site, method.layer.key, "it is run with method=")
+        return UNKNOWN
+    # flax.nnx's bridge has a lazy_init that takes the layer's arguments and nothing else.
+    positional = call.positional[method.name != "lazy_init" :]
+    rest = tuple((name, value) for name, value in call.keywords if name not in _FOR_FLAX)
+    result = call_instance(run, method.layer, replace(call, positional=positional, keywords=rest))
+    return method.layer if method.name == "lazy_init" else result

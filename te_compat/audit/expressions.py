@@ -1,0 +1,330 @@
+"""Walking an expression: what is known of its value, and what it asks of the release."""
+
+import ast
+import operator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from te_compat.audit import behaviour, calls, constants, library, names, syntax
+from te_compat.audit.scope import Changes
+from te_compat.audit.source import Site
+from te_compat.audit.trace import Note, Recorder
+from te_compat.audit.values import (
+    ARRAY,
+    FAILED,
+    UNKNOWN,
+    Attribute,
+    Call,
+    Class,
+    Constant,
+    Either,
+    Foreign,
+    Function,
+    Instance,
+    Keywords,
+    LayerMethod,
+    Many,
+    Object,
+    Partial,
+    Row,
+    Symbol,
+    Unexported,
+    Value,
+    container,
+    derived,
+    drifts,
+    item_of,
+    join,
+    loosened,
+)
+
+UNREADABLE_CHECK = "it stands under a version check that the audit cannot work out"
+_MOST_ITEMS = 64
+Comprehension = ast.ListComp | ast.SetComp | ast.GeneratorExp | ast.DictComp
+
+
+class Expressions(ABC):
+    def __init__(self, run: Recorder) -> None:
+        self.run = run
+        self.skipped: set[str] = set()
+        """Names in code that this release does not reach."""
+        self.reached: set[Function] = set()
+
+    @abstractmethod
+    def assign(self, target: ast.expr, value: Value) -> None: ...
+
+    @abstractmethod
+    def define(self, node: ast.Lambda) -> Function: ...
+
+    @abstractmethod
+    def call_own(self, function: Function | Class | Object, call: Call) -> Value: ...
+
+    @abstractmethod
+    def own_attribute(self, site: Site, owner: Class | Object, name: str) -> Value: ...
+
+    @abstractmethod
+    def imported(self, dotted: str, name: str) -> Value: ...
+
+    def value(self, node: ast.AST) -> Value:
+        visit: Callable[[ast.AST], Value] | None = getattr(self, f"_{type(node).__name__}", None)
+        if visit:
+            return visit(node)
+        return derived(*[self.value(child) for child in syntax.children(node)])
+
+    def skip(self, nodes: Sequence[ast.AST]) -> None:
+        self.run.release.questions += 1
+        for node in nodes:
+            self.skipped |= syntax.mentioned(node)
+
+    def either_way(
+        self, test: ast.expr, condition: Value, *walks: Callable[[], object]
+    ) -> list[Changes | None]:
+        """Walk each branch of a condition that the release does not decide."""
+        scope = self.run.scope
+        scope.update(syntax.mentioned(test), lambda _: UNKNOWN)
+        if not drifts(condition):
+            return [scope.branch(walk) for walk in walks]
+        with self.run.setting(doubt=UNREADABLE_CHECK):
+            return [scope.branch(walk) for walk in walks]
+
+    def _Constant(self, node: ast.Constant) -> Value:
+        return Constant(node.value)
+
+    def _Name(self, node: ast.Name) -> Value:
+        scope = self.run.scope
+        value = scope.get(node.id) or Foreign(f"builtins.{node.id}")
+        if isinstance(value, Keywords):
+            scope.set(node.id, value := loosened(value))
+        elif isinstance(value, Function):
+            self.reached.add(value)
+        elif isinstance(value, Unexported):
+            note = Note(Site.of(node), "missing-name", value.module, node.id)
+            return self.run.raises("NameError", note)
+        elif isinstance(value, Symbol):
+            self.run.passes(Site.of(node))
+        return value
+
+    def peek(self, node: ast.expr) -> Value:
+        """The value, for a use that cannot change it if it is a dictionary."""
+        held = isinstance(node, ast.Name) and self.run.scope.local(node.id)
+        return held if isinstance(held, Keywords) else self.value(node)
+
+    def _NamedExpr(self, node: ast.NamedExpr) -> Value:
+        self.assign(node.target, value := self.value(node.value))
+        return value
+
+    def _Await(self, node: ast.Await) -> Value:
+        return self.value(node.value)
+
+    def _Lambda(self, node: ast.Lambda) -> Value:
+        return self.define(node)
+
+    def _Attribute(self, node: ast.Attribute) -> Value:
+        owner = self.value(node.value)
+        return owner if owner is UNKNOWN else self.attribute(Site.of(node), owner, node.attr)
+
+    def attribute(self, site: Site, owner: Value, name: str) -> Value:
+        match owner:
+            case Foreign(names.PACKAGE):
+                return names.of_package(self.run, site, name)
+            case Foreign(dotted):
+                return self.imported(dotted, name)
+            case Symbol() | Instance():
+                return names.attribute(self.run, site, owner, name)
+            case Class() | Object():
+                return self.own_attribute(site, owner, name)
+            case Constant():
+                return constants.attribute(owner, name)
+            case Either(inner):
+                return join([self.attribute(site, option, name) for option in inner])
+        return self.run.is_blocked(site) if owner is FAILED else derived(owner)
+
+    def _Subscript(self, node: ast.Subscript) -> Value:
+        owner, index = self.peek(node.value), self.value(node.slice)
+        match owner, index:
+            case Symbol(key), Constant(str(name)) if ":" in key:
+                return names.attribute(self.run, Site.of(node), Symbol(key), name, "KeyError")
+            case Keywords(items), _:
+                return join(x for k, x in items if not isinstance(index, Constant) or k == index.value)
+            case Row(items), Constant(int(at)) if -len(items) <= at < len(items):
+                return items[at]
+            case Row() | Many() | Either(), _:
+                return container([item_of(owner)]) if isinstance(node.slice, ast.Slice) else item_of(owner)
+        return owner if owner in (ARRAY, FAILED) else constants.compute(operator.getitem, owner, index)
+
+    def _Slice(self, node: ast.Slice) -> Value:
+        parts = node.lower, node.upper, node.step
+        return constants.compute(slice, *(self.value(x) if x else Constant(None) for x in parts))
+
+    def _Tuple(self, node: ast.Tuple) -> Value:
+        items = [self.value(x) for x in node.elts]
+        if any(isinstance(x, ast.Starred) for x in node.elts):
+            return container(items)
+        whole = constants.compute(lambda *values: values, *items)
+        return whole if whole is not UNKNOWN else Row(tuple(items))
+
+    def _List(self, node: ast.List | ast.Set) -> Value:
+        return self._listed([self.value(x) for x in node.elts])
+
+    _Set = _List
+
+    def _listed(self, items: list[Value]) -> Value:
+        whole = constants.compute(lambda *values: list(values), *items)
+        return whole if whole is not UNKNOWN else container(items)
+
+    def _Dict(self, node: ast.Dict) -> Value:
+        items: dict[str, Value] = {}
+        others = []
+        for key_node, value_node in zip(node.keys, node.values, strict=True):
+            key = key_node and self.value(key_node)
+            value = self.value(value_node) if key else self.peek(value_node)
+            if isinstance(key, Constant) and isinstance(key.value, str):
+                items[key.value] = value
+            elif key is None and isinstance(value, Keywords):
+                items.update(value.items)
+            else:
+                others.append(value)
+        return container([*items.values(), *others]) if others else Keywords(tuple(items.items()))
+
+    def _ListComp(self, node: Comprehension) -> Value:
+        items: list[Value] = []
+        is_exact = len(node.generators) == 1 and not node.generators[0].ifs
+
+        def loop(generators: list[ast.comprehension]) -> None:
+            nonlocal is_exact
+            if not generators:
+                parts = (node.key, node.value) if isinstance(node, ast.DictComp) else (node.elt,)
+                items.append([self.value(part) for part in parts][-1])
+                return
+            source = self.value(generators[0].iter)
+            listed = constants.compute(list, source) if is_exact and drifts(source) else None
+            if isinstance(listed, Constant) and 0 < len(listed.value) <= _MOST_ITEMS:
+                turns: list[Value] = [Constant(x, drifts=True) for x in listed.value]
+            else:
+                turns, is_exact = [item_of(source)], False
+            for turn in turns:
+                self.assign(generators[0].target, turn)
+                for test in generators[0].ifs:
+                    self.value(test)
+                loop(generators[1:])
+
+        self.run.scope.branch(lambda: loop(node.generators))
+        is_list = is_exact and not isinstance(node, ast.DictComp)
+        return self._listed(items) if is_list and items else container(items)
+
+    _SetComp = _GeneratorExp = _DictComp = _ListComp
+
+    def _Compare(self, node: ast.Compare) -> Value:
+        sides = [self.peek(x) for x in (node.left, *node.comparators)]
+        results = map(constants.compare, sides, node.ops, sides[1:])
+        return constants.compute(lambda *truths: all(truths), *results)
+
+    def _UnaryOp(self, node: ast.UnaryOp) -> Value:
+        operand = self.value(node.operand)
+        if isinstance(node.op, ast.Not):
+            truth = constants.verdict(operand)
+            return derived(operand) if truth is None else Constant(not truth, drifts=True)
+        if isinstance(node.op, ast.USub):
+            return constants.compute(operator.neg, operand)
+        return operand if operand is ARRAY else derived(operand)
+
+    def _BoolOp(self, node: ast.BoolOp) -> Value:
+        ends_on = isinstance(node.op, ast.Or)
+        undecided: list[Value] = []
+        for at, operand in enumerate(node.values, 1):
+            value = self.value(operand)
+            truth = constants.verdict(value)
+            if truth is ends_on:
+                self.skip(node.values[at:])
+                return value
+            if truth is None:
+                undecided.append(value)
+        return join([*undecided, UNKNOWN]) if undecided else value
+
+    def _IfExp(self, node: ast.IfExp) -> Value:
+        condition = self.value(node.test)
+        truth = constants.verdict(condition)
+        if truth is not None:
+            self.skip([node.orelse if truth else node.body])
+            value = self.value(node.body if truth else node.orelse)
+            return replace(value, drifts=True) if isinstance(value, Constant) else value
+        results: list[Value] = []
+        branches = self.either_way(
+            node.test,
+            condition,
+            lambda: results.append(self.value(node.body)),
+            lambda: results.append(self.value(node.orelse)),
+        )
+        self.run.scope.meet(branches)
+        return join([*results, *([derived(condition)] if drifts(condition) else [])])
+
+    def _Call(self, node: ast.Call) -> Value:
+        callee, scope = node.func, self.run.scope
+        if isinstance(callee, ast.Attribute) and callee.attr == "update":
+            held = isinstance(callee.value, ast.Name) and scope.local(callee.value.id)
+            if isinstance(held, Keywords) and isinstance(callee.value, ast.Name):
+                given = self.arguments(node)
+                for more in (*given.positional, Keywords(given.keywords)):
+                    is_known = isinstance(held, Keywords) and isinstance(more, Keywords)
+                    held = Keywords(held.items + more.items) if is_known else UNKNOWN  # type: ignore[union-attr]
+                scope.set(callee.value.id, UNKNOWN if given.is_open else held)
+                return UNKNOWN
+        function, call = self.value(callee), self.arguments(node)
+        if syntax.last_name(callee) == "setenv" and call.positional:  # pytest's monkeypatch.
+            behaviour.sets_variable(self.run, call.site, call.positional[0])
+        return self.call(function, call)
+
+    def arguments(self, node: ast.Call) -> Call:
+        positional: list[Value] = []
+        keywords: dict[str, Value] = {}
+        is_open = False
+        for argument in node.args:
+            is_starred = isinstance(argument, ast.Starred)
+            value = self.value(argument.value if isinstance(argument, ast.Starred) else argument)
+            more = unpacked(value) if is_starred else (value,)
+            is_open |= more is None
+            positional += () if is_open or more is None else more
+        for keyword in node.keywords:
+            if keyword.arg:
+                keywords[keyword.arg] = self.value(keyword.value)
+            elif isinstance(value := self.peek(keyword.value), Keywords):
+                keywords.update(value.items)
+            else:
+                is_open = True
+        return Call(Site.of(node), tuple(positional), tuple(keywords.items()), is_open)
+
+    def call(self, function: Value, call: Call) -> Value:
+        run = self.run
+        match function:
+            case Foreign(name):
+                return library.call_foreign(self, name, call)
+            case Symbol():
+                return calls.call_symbol(run, function, call)
+            case Instance():
+                return calls.call_instance(run, function, call)
+            case LayerMethod():
+                return calls.call_through_flax(run, function, call)
+            case Function() | Class() | Object():
+                return self.call_own(function, call)
+            case Attribute():
+                return constants.call_method(function, call.positional)
+            case Either(inner):
+                return join([self.call(option, call) for option in inner])
+            case Partial(target, first):
+                if first.site in run.partials:
+                    run.partials[first.site] = None
+                positional = first.positional + (() if first.is_open else call.positional)
+                keywords = tuple(dict(first.keywords + call.keywords).items())
+                whole = Call(call.site, positional, keywords, first.is_open or call.is_open)
+                return self.call(target, whole)
+        if function is FAILED:
+            return run.is_blocked(call.site)
+        return derived(function, library.call_unknown(run, call))
+
+
+def unpacked(value: Value) -> tuple[Value, ...] | None:
+    """The items of a tuple."""
+    if isinstance(value, Constant) and isinstance(value.value, tuple):
+        return tuple(Constant(item, value.drifts) for item in value.value)
+    return value.items if isinstance(value, Row) else None

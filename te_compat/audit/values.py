@@ -1,0 +1,267 @@
+"""What the audit knows of the value of an expression, on one release."""
+
+import ast
+import enum
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from te_compat.audit.source import Site
+
+if TYPE_CHECKING:
+    from te_compat.audit.scope import Scope
+
+
+class Vague(enum.Enum):
+    UNKNOWN = enum.auto()
+    ARRAY = enum.auto()
+    """Made by NumPy or JAX, so no descriptor."""
+    DRIFTING = enum.auto()
+    """Unknown, but it depends on the release."""
+    FAILED = enum.auto()
+    """What would have made it has raised, and has been reported there."""
+
+
+UNKNOWN, ARRAY, DRIFTING, FAILED = Vague
+
+
+@dataclass(frozen=True)
+class Constant:
+    value: Any
+    drifts: bool = False
+    """It depends on the release. Only such a constant rules a branch out: others are settings."""
+
+
+@dataclass(frozen=True)
+class Symbol:
+    """A module, function or class of TransformerEngine."""
+
+    key: str
+    wants_self: bool = False
+    made_with: frozenset[str] = frozenset()
+    """For a layer's method, the arguments that the layer was given."""
+
+
+@dataclass(frozen=True)
+class Instance:
+    """An instance of a class of TransformerEngine."""
+
+    key: str
+    made_with: frozenset[str] = frozenset()
+
+
+@dataclass(frozen=True)
+class LayerMethod:
+    """``layer.apply`` and the other ways in which flax runs a layer."""
+
+    layer: Instance
+    name: str
+
+
+@dataclass(frozen=True)
+class Unexported:
+    """A name that ``import *`` gives on other releases."""
+
+    module: str
+
+
+@dataclass(frozen=True)
+class Guard:
+    """A context that sets the mesh resource, or with `erases` takes it away."""
+
+    site: Site
+    key: str
+    erases: bool
+
+
+@dataclass(frozen=True)
+class Foreign:
+    """Something imported from elsewhere, by its dotted name."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class Attribute:
+    """A method of a constant, not yet called."""
+
+    owner: Constant
+    name: str
+
+
+@dataclass(frozen=True)
+class Row:
+    """A tuple."""
+
+    items: tuple["Value", ...]
+
+
+@dataclass(frozen=True)
+class Keywords:
+    """A dictionary whose keys are all known."""
+
+    items: tuple[tuple[str, "Value"], ...]
+
+
+@dataclass(frozen=True)
+class Many:
+    """Any other container."""
+
+    item: "Value"
+
+
+@dataclass(frozen=True)
+class Either:
+    options: tuple["Value", ...]
+
+
+@dataclass(frozen=True)
+class Call:
+    site: Site
+    positional: tuple["Value", ...] = ()
+    keywords: tuple[tuple[str, "Value"], ...] = ()
+    is_open: bool = False
+    """More arguments come from a ``*`` or ``**`` that the audit cannot see into."""
+
+    @property
+    def values(self) -> tuple["Value", ...]:
+        return *self.positional, *(value for _, value in self.keywords)
+
+
+@dataclass(frozen=True)
+class Partial:
+    function: "Value"
+    call: Call
+
+
+@dataclass(eq=False)
+class Function:
+    """One of the user's."""
+
+    node: ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
+    scope: "Scope"
+    defaults: dict[str, "Value"]
+    doubt: str
+    """Why it may not be defined on this release, if so."""
+    owner: "Class | None" = None
+    annotations: dict[str, Instance] = field(default_factory=dict)
+    result: "Value" = UNKNOWN
+
+    @property
+    def name(self) -> str:
+        return getattr(self.node, "name", "<lambda>")
+
+
+@dataclass(eq=False)
+class Class:
+    """One of the user's. The attributes of all its instances are kept together."""
+
+    bases: list["Value"]
+    fields: frozenset[str]
+    attributes: dict[str, "Value"] = field(default_factory=dict)
+    unprepared: list[Function] = field(default_factory=list)
+    """Methods that set attributes and have not been walked yet."""
+
+
+@dataclass(frozen=True)
+class Object:
+    of: Class
+
+
+Value: TypeAlias = (
+    Vague
+    | Constant
+    | Symbol
+    | Instance
+    | LayerMethod
+    | Unexported
+    | Guard
+    | Foreign
+    | Attribute
+    | Row
+    | Keywords
+    | Many
+    | Either
+    | Partial
+    | Function
+    | Class
+    | Object
+)
+
+_MOST_OPTIONS = 16
+
+
+def options(value: Value) -> tuple[Value, ...]:
+    return value.options if isinstance(value, Either) else (value,)
+
+
+def drifts(value: Value) -> bool:
+    if isinstance(value, Either):
+        return DRIFTING in value.options
+    return value is DRIFTING or (isinstance(value, Constant) and value.drifts)
+
+
+def derived(*values: Value) -> Value:
+    """The result of an operation on these that the audit does not follow."""
+    return DRIFTING if any(map(drifts, values)) else UNKNOWN
+
+
+def is_none(value: Value | None) -> bool:
+    return isinstance(value, Constant) and value.value is None
+
+
+def concerns_te(value: Value) -> bool:
+    """Whether a use of it can turn out differently from one release to the next."""
+    match value:
+        case Symbol() | Instance() | LayerMethod() | Unexported() | Guard() | Vague.FAILED:
+            return True
+        case Foreign(name):
+            return name == "transformer_engine"
+        case Either(inner) | Row(inner):
+            return any(map(concerns_te, inner))
+        case Many(item) | Partial(item):
+            return concerns_te(item)
+        case Function():
+            return not isinstance(value.result, Function | Class) and concerns_te(value.result)
+        case Class():
+            return any(map(concerns_te, value.bases))
+    return drifts(value)
+
+
+def item_of(value: Value) -> Value:
+    """Any one item of a container."""
+    match value:
+        case Many(item):
+            return item
+        case Row(items):
+            return join(items)
+        case Either(inner):
+            return join(map(item_of, inner))
+    return derived(value)
+
+
+def container(items: Iterable[Value]) -> Value:
+    item = join(items)
+    return Many(item) if concerns_te(item) and not drifts(item) else derived(item)
+
+
+def loosened(value: Value) -> Value:
+    """A dictionary once other code can change it."""
+    return container(x for _, x in value.items) if isinstance(value, Keywords) else value
+
+
+def join(values: Iterable[Value]) -> Value:
+    """A value that may be any of these."""
+    distinct: list[Value] = []
+    for value in values:
+        distinct += (option for option in options(value) if option not in distinct)
+    if len(distinct) == 1:
+        return distinct[0]
+    constants = [x for x in distinct if isinstance(x, Constant)]
+    if len(constants) == len(distinct) == 2 and constants[0].value == constants[1].value:
+        return Constant(constants[0].value, drifts=True)
+    plain = [x for x in distinct if isinstance(x, Constant | Keywords) or x in (UNKNOWN, ARRAY)]
+    kept = [x for x in distinct if x not in plain][:_MOST_OPTIONS]
+    if plain and (rest := derived(*plain)) not in kept:
+        kept.append(rest)
+    return Either(tuple(kept)) if len(kept) > 1 else kept[0] if kept else UNKNOWN
