@@ -6,6 +6,7 @@ from importlib import import_module
 from typing import Any, TypeVar
 
 import jax
+from jax.custom_batching import custom_vmap
 from jax.sharding import NamedSharding, PartitionSpec
 
 Tree = TypeVar("Tree")
@@ -31,6 +32,17 @@ def no_abstract_mesh() -> contextlib.AbstractContextManager[Any]:
     if _use_abstract_mesh is None:
         return contextlib.nullcontext()
     return _use_abstract_mesh(jax.sharding.AbstractMesh((), ()))
+
+
+@custom_vmap
+def barrier(array: jax.Array) -> jax.Array:
+    """``lax.optimization_barrier``, for which JAX 0.4 has no ``vmap`` rule."""
+    return jax.lax.optimization_barrier(array)
+
+
+@barrier.def_vmap
+def _barrier_for_all(size: int, batched: Any, array: jax.Array) -> tuple[jax.Array, bool]:
+    return barrier(array), batched[0]
 
 
 def vary_together(tree: Tree) -> Tree:

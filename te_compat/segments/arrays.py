@@ -44,8 +44,18 @@ def columns(array: Array) -> Array:
     return namespace(array).arange(array.shape[1], dtype=np.int32)[None]
 
 
+def settled(array: Array) -> Array:
+    """`array`, computed once. XLA would fuse a scan or a search along the row into its neighbours,
+    where each GPU thread repeats it: up to 40 microseconds for what takes 2."""
+    if on_host(array):
+        return array
+    from te_compat import _jax
+
+    return _jax.barrier(array)
+
+
 def cumsum(array: Array) -> Array:
-    return namespace(array).cumsum(array, axis=1, dtype=np.int32)
+    return settled(namespace(array).cumsum(settled(array), axis=1, dtype=np.int32))
 
 
 def cummax(array: Array) -> Array:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from te_compat.segments.arrays import Array, columns, cummax, namespace, on_host, put, take
+from te_compat.segments.arrays import Array, columns, cummax, namespace, on_host, put, settled, take
 
 
 class Spans(NamedTuple):
@@ -35,8 +35,8 @@ class Spans(NamedTuple):
         if on_host(bad):  # Had one been bad, it would have raised.
             return spans
         xp, column, length = namespace(bad), columns(real), real.shape[1]
-        first = xp.where(real, column, length).min(axis=1)
-        last = xp.where(real, column, -1).max(axis=1)
+        first = settled(xp.where(real, column, length).min(axis=1))
+        last = settled(xp.where(real, column, -1).max(axis=1))
         # A row without a real token is marked at its two ends.
         ends = xp.stack([first, last], axis=1) % length
         return spans._replace(marks=xp.where(bad[:, None], ends, length))
