@@ -60,6 +60,16 @@ GAPS = (
     Gap("sinks", "Sinks came with 2.10", "sinks", _before("2.10"), "sinks"),
     Gap("window", "Windows came with 1.12", "window", _before("1.12"), "window"),
     Gap("packed-window", "Packed windows came with 2.1", "packed window", _before("2.1"), "window"),
+    *(
+        Gap(
+            f"window-{extra}",
+            f"A window together with {extra} came with 2.20",
+            f"window {extra}",
+            _before("2.20"),
+            "window",
+        )
+        for extra in ("bias", "dropout")
+    ),
     Gap(
         "two-sided",
         "A window's right bound reaches the kernel from 2.12",

@@ -3,7 +3,14 @@
 import inspect
 from importlib import import_module
 
+import pytest
+
 from tests.environment import current
+
+# TE's layer and sinks constrain arrays by axis names that TE has itself deprecated.
+uses_own_axis_names = pytest.mark.filterwarnings(
+    "ignore:TransformerEngine logical axes:DeprecationWarning"
+)
 
 
 def module(name="attention"):
@@ -29,9 +36,10 @@ def guard(**resources):
     return sharding.global_shard_guard(sharding.MeshResource(**resources))
 
 
-def fused_attn(operands, descriptor, limit, *, window=None, layout="THD_THD_THD"):
+def fused_attn(operands, descriptor, limit, *, window=None, layout="THD_THD_THD", **others):
     """Causal attention with padding. From 2.7 to 2.11 it needs a `guard`, lowering included."""
     te = module()
+    softmax = "LEARNABLE_SOFTMAX" if "sinks" in operands else "VANILLA_SOFTMAX"
     return _call(
         te.fused_attn,
         qkv=(operands["query"], operands["key"], operands["value"]),
@@ -41,12 +49,14 @@ def fused_attn(operands, descriptor, limit, *, window=None, layout="THD_THD_THD"
         attn_bias_type=te.AttnBiasType.NO_BIAS,
         attn_mask_type=te.AttnMaskType.PADDING_CAUSAL_MASK,
         qkv_layout=te.QKVLayout[layout],
-        softmax_type=hasattr(te, "AttnSoftmaxType") and te.AttnSoftmaxType.VANILLA_SOFTMAX,
+        softmax_type=hasattr(te, "AttnSoftmaxType") and te.AttnSoftmaxType[softmax],
+        softmax_offset=operands["sinks"].reshape(1, -1, 1, 1) if "sinks" in operands else None,
         scaling_factor=operands["query"].shape[-1] ** -0.5,
         dropout_probability=0.0,
         is_training=True,
         max_segments_per_seq=limit,
         window_size=window,
+        **others,
     )
 
 

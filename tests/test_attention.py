@@ -193,6 +193,18 @@ def test_the_oracle_agrees_with_jax():
     assert _oracle.documents([0, 4, 4, 2, -1, 4]) == [(4, 1, 2), (2, 3, 1), (4, 5, 1)]
 
 
+def test_the_oracles_sink_gradient_is_the_slope_of_its_output():
+    shape = Shape(batch=2, q_length=12, dtype="float32", extras={"sinks": (4,)})
+    operands, d_output = shape.draw()
+
+    def oracle(step):
+        moved = operands | {"sinks": operands["sinks"] + step}
+        return checks.expected(moved, d_output, shape.unpacked_ids(), is_causal=True)[0]
+
+    rise = (oracle(0.01)["output"] - oracle(-0.01)["output"]) * d_output
+    np.testing.assert_allclose(oracle(0)["sinks"], rise.sum(axis=(0, 1, 3)) / 0.02, atol=1e-3)
+
+
 @pytest.mark.te
 @pytest.mark.gpu
 @pytest.mark.parametrize(("batch", "length"), [(1, 65536), (4, 8192)])

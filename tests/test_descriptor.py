@@ -126,8 +126,7 @@ if raw_te.has_descriptor():
 
     @pytest.mark.te
     @pytest.mark.smoke
-    # TE's layer constrains its input by names of its own, which it has itself deprecated.
-    @pytest.mark.filterwarnings("ignore:TransformerEngine logical axes:DeprecationWarning")
+    @raw_te.uses_own_axis_names
     @pytest.mark.parametrize("route", [raw_te.fused_attn, raw_te.flax_layer])
     def test_te_reads_it_right(route, monkeypatch, record_property):
         monkeypatch.setenv("NVTE_FUSED_ATTN", "1")

@@ -59,6 +59,12 @@ FEATURES = (
     Feature("unpacked sinks", "sinks", Shape(extras={"sinks": (4,)}), CAUSAL),
     Feature("bias", "bias", Shape(q_length=128, extras={"bias": (128, 128)}), CAUSAL),
     Feature(
+        "window with bias",
+        "window bias",
+        Shape(q_length=128, extras={"bias": (128, 128)}),
+        dict(local_window_size=(9, 0)),
+    ),
+    Feature(
         "bias for each row",
         "bias",
         Shape(q_length=128, kv_heads=2, extras={"bias": (3, 1, 1, 128)}),

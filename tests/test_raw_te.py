@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from tests import cases, checks, raw_te
+from tests import cases, checks, gaps, raw_te
 from tests.checks import Shape
 from tests.environment import current
 from tests.harness import kernel, native
@@ -89,6 +89,22 @@ if raw_te.has_descriptor():
         wrong = {case.name for case in cases.CASES if is_wrong(case)}
         # Whether -1 passes for padding differs from release to release.
         assert wrong - {"padded with -1", "0 and -1"} == WRONG - {"0 and -1"}
+
+    if not gaps.gaps_of("te", "sinks backward"):
+
+        @raw_te.uses_own_axis_names
+        def test_the_raw_sink_gradient_is_short_by_the_factor_exp_of_the_sink():
+            shape = Shape(batch=2, q_length=8, extras={"sinks": (4,)})
+            operands, d_output = shape.draw()
+            full = raw_te.make_descriptor("from_seqlens", seqlens=jnp.int32([8, 8]))
+            passes = checks.both_passes(
+                lambda *arguments: raw_te.fused_attn(*arguments, 1, layout="BSHD_BSHD_BSHD")
+            )
+            with raw_te.guard():
+                got = jax.jit(passes)(operands, full, d_output)
+            want, _ = checks.expected(operands, d_output, shape.unpacked_ids(), is_causal=True)
+            assert np.abs(got["sinks"] - want["sinks"]).max() > 0.5
+            checks.assert_right(got, want | {"sinks": want["sinks"] / np.exp(operands["sinks"])})
 
     @pytest.mark.gpu
     def test_the_modelled_kernel_agrees_with_the_real_one_when_wrong_too(record_property):

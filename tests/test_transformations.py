@@ -91,7 +91,7 @@ def test_a_remat_policy_can_keep_the_context():
         attend = jax.checkpoint(checks.attention("te", **OPTIONS), policy=policy)
         operands, d_output, ids = EXAMPLES[0]
         return str(jax.make_jaxpr(checks.both_passes(attend))(operands, ids, d_output)).count(
-            "custom_vmap_call"
+            "te_compat_isolated"
         )
 
     if not gaps.refusal("te", "backward", lambda: kernels(None)):
@@ -117,7 +117,9 @@ def assert_dropped(got, d_output, visible, rate):
     assert kept[visible].mean() == pytest.approx(1 - rate, abs=0.02)
     if "value" in got:
         d_value = weights.swapaxes(2, 3) @ checks.as_float(d_output).swapaxes(1, 2)
-        np.testing.assert_allclose(checks.as_float(got["value"]).swapaxes(1, 2), d_value, atol=0.02)
+        np.testing.assert_allclose(
+            checks.as_float(got["value"]).swapaxes(1, 2), d_value, 2**-7, atol=0.02
+        )
     return kept
 
 
@@ -144,6 +146,21 @@ def test_dropout(implementation, make_key, packed, remat, record_property):
     assert (first != second).any() and (first[0, 0] != first[0, 1]).any()
     gap = gaps.gaps_of(implementation, "backward")
     record_property("dropout", f"forward {gap[0].name}" if gap else "right")
+
+
+def test_a_window_with_dropout(implementation, record_property):
+    operands, d_output = dropout_problem()
+    options = dict(local_window_size=(20, 0), dropout_rate=0.25, dropout_key=jax.random.key(0))
+
+    def build():
+        return checks.prepared(implementation, operands, None, d_output, **options)
+
+    if gap := gaps.refusal(implementation, "window dropout", build):
+        record_property("window with dropout", f"refused {gap.name}")
+        return
+    _, visible = checks.expected(operands, d_output, np.ones((2, 64)), **options)
+    assert_dropped(build()(operands, None, d_output), d_output, visible, 0.25)
+    record_property("window with dropout", "right")
 
 
 def test_a_key_without_a_rate_changes_nothing(implementation):

@@ -73,10 +73,6 @@ def attend(
 @partial(jax.jit, static_argnames="problem")
 def _attend(operands: Operands, spans: Spans | None, problem: Problem) -> jax.Array:
     query, key, value, bias, sinks, seed = operands
-    options = problem.options
-    if options.scale <= 0:  # The kernel scales after it masks and takes each row's maximum.
-        query = -query if options.scale else query * 0
-        problem = replace(problem, options=replace(options, scale=-options.scale or 1.0))
     if spare := problem.kv_length - key.shape[1]:
         key, value = (jnp.pad(x, ((0, 0), (0, spare), (0, 0), (0, 0))) for x in (key, value))
 

@@ -1,14 +1,15 @@
 """All that reaches below TransformerEngine's public interface: its two passes, on one shard.
 
-The public ``fused_attn`` partitions by a process-wide guard and the mesh in context, sums sink and
-bias gradients over the guard's axes, and hands the kernel int64 under x64. So we call the forward
-and backward functions beneath it, and do the partitioning and differentiation ourselves.
+The public ``fused_attn`` partitions by a process-wide guard and the mesh in context, sums bias
+gradients over the guard's axes, gets those of sinks wrong, and hands the kernel int64 under x64. So
+we call the two functions beneath it, and do the partitioning and differentiation ourselves.
 """
 
 import contextlib
 import enum
 import warnings
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -57,17 +58,27 @@ def neutral_context() -> Iterator[None]:
         yield
 
 
+def unused_words(shape: tuple[int, ...]) -> jax.Array:
+    """Random state for a call without dropout. XLA would launch a kernel to fill in zeros."""
+    return jnp.asarray(np.arange(np.prod(shape), 0, -1, np.uint32).reshape(shape))
+
+
 def forward(problem: Problem, arrays: Arrays) -> tuple[jax.Array, jax.Array, jax.Array]:
     """The output, the softmax's statistics and the random state, each as the release shapes it."""
     function = loading.module("cpp_extensions").fused_attn_fwd
-    seed = arrays.get("seed", jnp.zeros(2, jnp.uint32))
+    seed = arrays.get("seed", unused_words((2,)))
     output, stats, state, *_ = signatures.call(function, seed=seed, **_arguments(problem, arrays))
     return output, stats, state
 
 
 def backward(problem: Problem, arrays: Arrays) -> Arrays:
-    """The gradient of each differentiable operand in `arrays`, under that operand's name."""
-    (d_query, d_key, d_value), d_bias, *d_sinks = signatures.call(
+    """The gradients of query, key, value and any bias, under those names.
+
+    Sinks are left out. These gradients need only the statistics, which include them, and
+    TransformerEngine's backward pass would read the bias buffer in their place.
+    """
+    problem = replace(problem, has_sinks=False)
+    (d_query, d_key, d_value), d_bias, *_ = signatures.call(
         loading.module("cpp_extensions").fused_attn_bwd,
         softmax_aux=arrays["stats"],
         rng_state=arrays["state"],
@@ -76,11 +87,7 @@ def backward(problem: Problem, arrays: Arrays) -> Arrays:
         **_arguments(problem, arrays),
     )
     gradients = {"query": d_query, "key": d_key, "value": d_value}
-    if problem.has_bias:
-        gradients["bias"] = d_bias
-    if problem.has_sinks:
-        gradients["sinks"] = d_sinks[0].reshape(-1)
-    return gradients
+    return gradients | {"bias": d_bias} if problem.has_bias else gradients
 
 
 def _arguments(problem: Problem, arrays: Arrays) -> dict[str, Any]:

@@ -68,7 +68,7 @@ def backward(problem: Problem, arrays: Arrays) -> Arrays:
     inputs = _kernel_inputs(arrays)
     _, stats, state = jax.eval_shape(partial(kernel.forward, problem), inputs)
     inputs["stats"] = arrays["stats"].reshape(stats.shape)
-    inputs["state"] = jnp.zeros(state.shape, state.dtype)
+    inputs["state"] = kernel.unused_words(state.shape)
     if "state" in arrays:
         # Dropout masks and statistics by slot hold only for the shard that made them. Should the
         # compiler cut the two passes differently, the gradients are NaN rather than wrong.
@@ -85,8 +85,18 @@ def backward(problem: Problem, arrays: Arrays) -> Arrays:
     if problem.has_bias:
         gradients["bias"] = gradients["bias"].reshape(arrays["bias"].shape)
     if problem.has_sinks:
-        gradients["sinks"] = gradients["sinks"].reshape(-1, len(arrays["sinks"])).sum(axis=0)
+        gradients["sinks"] = _sink_gradient(problem, arrays)
     return gradients
+
+
+def _sink_gradient(problem: Problem, arrays: Arrays) -> jax.Array:
+    """A sink takes its share of each query's weight away from the output."""
+    stats = arrays["stats"] if problem.packed else arrays["stats"].swapaxes(1, 2)
+    output, d_output = (arrays[name].astype(jnp.float32) for name in ("output", "d_output"))
+    # At padding the output is zero, and the statistics and the cotangent may hold anything.
+    overlap = jnp.where(output == 0, 0, output * d_output).sum(axis=3)
+    share = jnp.exp(arrays["sinks"][None, None] - stats)
+    return -jnp.where(overlap == 0, 0, share * overlap).sum(axis=(0, 1))
 
 
 def _shard_tag(arrays: Arrays) -> jax.Array:

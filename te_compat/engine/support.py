@@ -40,13 +40,14 @@ _FEATURES = (
     ),
     _Feature(
         "a window that reaches past the diagonal",
-        "TransformerEngine 2.12 and cuDNN 9.6, or later; no bias or dropout; top-left alignment",
+        "TransformerEngine 2.12 and cuDNN 9.6, or later, or with dropout 2.20; top-left alignment",
         f"{_UPGRADE}, or pass is_causal=True",
         lambda p: _without(p, right=0) if p.window else p,
     ),
     _Feature(
         "a sliding window",
-        "no bias or dropout; TransformerEngine 1.12 and cuDNN 9.2, or with segments 2.1 and 9.6",
+        "TransformerEngine 1.12 and cuDNN 9.2, or later; with segments, 2.1 and 9.6; with bias or "
+        "dropout, TransformerEngine 2.20",
         f"{_UPGRADE}, or leave out bias and dropout",
         lambda p: _without(p, left=None),
     ),

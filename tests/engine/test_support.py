@@ -36,11 +36,6 @@ def test_dtypes_and_head_sizes_that_no_kernel_has():
     assert "12/12" in refused("head size", shape=dict(qk_dim=12)).found
 
 
-def test_a_window_with_dropout():
-    options = dict(local_window_size=(2, 0), dropout_rate=0.1, dropout_key=jax.random.key(0))
-    assert "dropout" in refused("window", **options).needs
-
-
 def test_a_window_wider_than_the_row_is_no_window():
     assert trace(local_window_size=(7, 100))["output"].shape == (2, 8, 4, 64)
 

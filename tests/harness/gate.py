@@ -60,7 +60,8 @@ def accepts(call, machine):
     if "BOTTOM_RIGHT" in call.mask and not padding:
         rules.append(call.q_length <= call.kv_length)
     if call.left >= 0 or call.right > 0:
-        rules.append(not (call.bias or call.dropout) and call.q_length <= call.kv_length)
+        rules.append(machine.since("2.20") or not (call.bias or call.dropout))
+        rules.append(call.q_length <= call.kv_length)
         if causal and call.right == 0:
             rules.append(machine.since("2.1") or not padding)
         else:

@@ -233,6 +233,8 @@ def _backward(call, results):
     if call.has_bias and (shape[:2] == (1, call.heads) or call.machine.since("2.13")):
         extra[3] = d_logits.sum(axis=[at for at in (0, 1) if shape[at] == 1]).reshape(shape)
     if call.has_sinks:
-        share = jnp.where(real[..., 0], jnp.exp(call.sinks() - stats), 0)
+        # The extension always reserves a place for the bias, which the library takes for the sinks
+        # if there is no bias. On the GPU that empty buffer reads as zeros.
+        share = jnp.where(real[..., 0], jnp.exp(call.sinks() * call.has_bias - stats), 0)
         extra[4] = -(share * overlap[..., 0]).sum(axis=(0, 2)).reshape(results[4].shape)
     return *gradients, *extra[3:], 0
