@@ -200,7 +200,11 @@ class Definitions(Statements):
             if run.release.questions > questions:
                 self._busy.add(function)
         result = join(returned)
-        if isinstance(result, Constant) and function in self._busy and isinstance(result.value, bool):
+        if (
+            isinstance(result, Constant)
+            and function in self._busy
+            and isinstance(result.value, bool)
+        ):
             result = replace(result, drifts=True)  # A feature test that ends in `return True`.
         function.result = loosened(result) if concerns_te(result) else UNKNOWN
         return UNKNOWN if result == Constant(None) else result

@@ -146,12 +146,20 @@ class Expressions(ABC):
             case Symbol(key), Constant(str(name)) if ":" in key:
                 return names.attribute(self.run, Site.of(node), Symbol(key), name, "KeyError")
             case Keywords(items), _:
-                return join(x for k, x in items if not isinstance(index, Constant) or k == index.value)
+                return join(
+                    x for k, x in items if not isinstance(index, Constant) or k == index.value
+                )
             case Row(items), Constant(int(at)) if -len(items) <= at < len(items):
                 return items[at]
             case Row() | Many() | Either(), _:
-                return container([item_of(owner)]) if isinstance(node.slice, ast.Slice) else item_of(owner)
-        return owner if owner in (ARRAY, FAILED) else constants.compute(operator.getitem, owner, index)
+                return (
+                    container([item_of(owner)])
+                    if isinstance(node.slice, ast.Slice)
+                    else item_of(owner)
+                )
+        return (
+            owner if owner in (ARRAY, FAILED) else constants.compute(operator.getitem, owner, index)
+        )
 
     def _Slice(self, node: ast.Slice) -> Value:
         parts = node.lower, node.upper, node.step

@@ -95,7 +95,9 @@ class FileVerdict:
                 for change, affected in found.items():
                     if change.subject.removeprefix("$") not in self._question.variables:
                         note = Note(site, change.rule, old.key, change.subject, change.doubt)
-                        yield _Occurrence(self._weighed(note), affected, change.before, change.after)
+                        yield _Occurrence(
+                            self._weighed(note), affected, change.before, change.after
+                        )
 
     def add_to(self, report: Report) -> None:
         """Subjects that break together make one finding; so does a name that has moved about."""

@@ -19,7 +19,9 @@ from te_compat.audit.trace import Trace
 from te_compat.errors import ArgumentError
 
 _MENTIONS_TE = re.compile(r"transformer[-_]engine|NVTE_|te_compat")
-_SETS_VARIABLE = re.compile(rb"""^[^#\n]*?\b(NVTE_\w+)["']?(?:[=:]|[ \t]+[="'\d]|\s+value:)""", re.M)
+_SETS_VARIABLE = re.compile(
+    rb"""^[^#\n]*?\b(NVTE_\w+)["']?(?:[=:]|[ \t]+[="'\d]|\s+value:)""", re.M
+)
 _MOST_WALKS = 4
 """A file is walked again when one that it imports has been; this ends a cycle of imports."""
 
@@ -29,7 +31,9 @@ def audit(paths: Sequence[str], start: str | None = None, end: str | None = None
     last = releases.newest(api.EVERY_RELEASE if end is None else releases.named(end))
     if first is not None and first > last:
         raise ArgumentError(f"--from {start} is later than --to {end}. Swap them")
-    report = Report(None if first is None else releases.versions(first)[0], *releases.versions(last))
+    report = Report(
+        None if first is None else releases.versions(first)[0], *releases.versions(last)
+    )
     listing = discovery.discover(paths)
     report.errors += ((path.as_posix(), cause) for path, cause in listing.errors)
     project = _Project(report)

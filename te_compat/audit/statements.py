@@ -45,7 +45,9 @@ class Statements(Expressions):
 
     def block(self, body: list[ast.stmt]) -> None:
         for at, node in enumerate(body, 1):
-            visit: Callable[[ast.AST], object] = getattr(self, f"_{type(node).__name__}", self.value)
+            visit: Callable[[ast.AST], object] = getattr(
+                self, f"_{type(node).__name__}", self.value
+            )
             try:
                 visit(node)
             except Stop:

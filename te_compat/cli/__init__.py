@@ -2,6 +2,7 @@
 
 import argparse
 import io
+import json
 import os
 import sys
 from collections.abc import Sequence
@@ -34,11 +35,11 @@ def _audit(arguments: argparse.Namespace) -> tuple[str, int]:
 
 
 def _doctor(arguments: argparse.Namespace) -> tuple[str, int]:
-    from te_compat.cli import doctor
+    from te_compat.cli import doctor, doctor_text
 
-    examination = doctor.examine(arguments.run, arguments.timeout)
-    show = doctor.as_json if arguments.json else doctor.as_text
-    return show(examination), 0 if examination["ok"] else 1
+    found = doctor.examine(arguments.run, arguments.timeout)
+    output = json.dumps(found, indent=2) if arguments.json else doctor_text.render(found)
+    return output, 0 if found["ok"] else 1
 
 
 def _seconds(text: str) -> int:

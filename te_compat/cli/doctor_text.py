@@ -1,0 +1,77 @@
+"""The doctor's findings for a person to read."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from te_compat._text import printable
+
+_WIDTH = 24
+_STATUS = {"ok": "imports", "broken": "does not import"}
+
+
+def render(found: dict[str, Any]) -> str:
+    sections = _inventory(found), _features(found), _run(found), *map(_problem, found["problems"])
+    blocks = ["\n".join(map(printable, section)) for section in sections]
+    return "\n\n".join([*filter(None, blocks), _verdict(found)])
+
+
+def _rows(label: str, values: list[str], width: int = _WIDTH) -> Iterator[str]:
+    for at, value in enumerate(values or ["none"]):
+        yield f"{'' if at else label:{width}}{value}"
+
+
+def _inventory(found: dict[str, Any]) -> Iterator[str]:
+    te = "not installed"
+    if found["status"] != "absent":
+        version = found["transformer_engine"] or "unknown version"
+        te = f"{version} ({found['backend']}), {_STATUS[found['status']]}"
+    gpus = [f"{gpu['kind']} ({gpu['architecture']})" for gpu in found["gpus"]]
+    rows = {
+        "te-compat": [f"{found['te_compat']} on Python {found['python']}"],
+        "TransformerEngine": [te],
+        "JAX": [found["jax"] or "not installed"],
+        "GPUs": [f"{gpus.count(gpu)} x {gpu}" for gpu in dict.fromkeys(gpus)],
+        "Driver": [found["driver"] or "none found"],
+        "cuDNN in use": [found["cudnn"] or "unknown"],
+        "Distributions": [f"{name} {version}" for name, version in found["distributions"].items()],
+        "Libraries loaded": found["libraries"],
+    }
+    for label, values in rows.items():
+        yield from _rows(label, values)
+
+
+def _features(found: dict[str, Any]) -> Iterator[str]:
+    if not found["features"]:
+        yield from _rows("Fused features", ['none; implementation="xla" needs only JAX'])
+        return
+    yield "Fused features, in bfloat16 and packed unless named otherwise:"
+    for feature in found["features"]:
+        answer = "yes" if feature["backward"] else "forward only" if feature["forward"] else "no"
+        reason = f": {feature['reason']}" if feature["reason"] else ""
+        yield from _rows(f"  {feature['name']}", [answer + reason], _WIDTH + 2)
+
+
+def _run(found: dict[str, Any]) -> Iterator[str]:
+    run = found["run"]
+    if run and not run["errors"]:
+        yield "The packed forward and backward pass could not run."
+    elif run:
+        yield f"Error of a packed forward and backward pass (at most {run['tolerance']:.0%}):"
+        for name, error in run["errors"].items():
+            label = name if name == "output" else f"{name} gradient"
+            yield from _rows(f"  {label}", ["not finite" if error is None else f"{error:.2%}"])
+
+
+def _problem(problem: dict[str, Any]) -> Iterator[str]:
+    yield f"Problem [{problem['id']}]: {problem['cause']}"
+    if problem["error"]:
+        yield from _rows("  error:", problem["error"].splitlines(), 9)
+    yield from _rows("  mend:", [problem["mend"]], 9)
+
+
+def _verdict(found: dict[str, Any]) -> str:
+    if not found["ok"]:
+        return "TransformerEngine cannot train with packed attention here."
+    if found["run"]:
+        return "No problem found: the fused kernel ran, and is right to within rounding."
+    return "No problem found. No kernel has run: add --run for that."

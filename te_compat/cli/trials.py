@@ -1,0 +1,87 @@
+"""Trying `fused_attention` on this machine: which calls it accepts, and whether one comes out right."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from te_compat import _oracle, fused_attention
+
+TOLERANCE = 0.02  # Of the largest value. Rounding to bfloat16 gives under a third of that.
+_BATCH, _LENGTH, _HEADS = 2, 256, 4
+_PACKED = {"max_segments_per_seq": 4, "is_causal": True, "implementation": "te"}
+
+
+class Feature(NamedTuple):
+    name: str
+    options: tuple[tuple[str, Any], ...] = ()
+    extra: str = ""
+    """One more operand."""
+    sides: int = 1
+    """How many arrays of segment ids it has."""
+    kv_heads: int = _HEADS
+    head_sizes: tuple[int, int] = 64, 64
+
+
+FEATURES = (
+    Feature("packed attention"),
+    Feature("unpacked attention", sides=0),
+    Feature("fewer key heads", kv_heads=2),
+    Feature("sliding window", (("local_window_size", (32, 0)),)),
+    Feature("two-sided window", (("local_window_size", (32, 32)), ("is_causal", False))),
+    Feature("cross-attention", (("is_causal", False),), sides=2),
+    Feature("bottom-right alignment", (("causal_alignment", "bottom_right"),), sides=2),
+    Feature("dropout", (("dropout_rate", 0.1),), extra="dropout_key"),
+    Feature("sinks", extra="sinks"),
+    Feature("bias, unpacked", extra="bias", sides=0),
+    Feature("head size 256", head_sizes=(256, 256)),
+    Feature("head sizes 192 and 128", head_sizes=(192, 128)),
+)
+
+
+def plan(feature: Feature, backward: bool) -> None:
+    """Have TransformerEngine and cuDNN plan the kernels, without running them. Raises if they cannot."""
+    shapes = {
+        "query": (_BATCH, _LENGTH, _HEADS, feature.head_sizes[0]),
+        "key": (_BATCH, _LENGTH, feature.kv_heads, feature.head_sizes[0]),
+        "value": (_BATCH, _LENGTH, feature.kv_heads, feature.head_sizes[1]),
+    }
+    extras = {"sinks": (_HEADS,), "bias": (1, _HEADS, _LENGTH, _LENGTH)}
+    shapes_given = shapes | {name: extras[name] for name in extras.keys() & {feature.extra}}
+    operands = {k: jax.ShapeDtypeStruct(shape, jnp.bfloat16) for k, shape in shapes_given.items()}
+
+    def total(operands: dict[str, Any], ids: list[jax.Array]) -> jax.Array:
+        options = _PACKED | dict(feature.options)
+        if feature.extra == "dropout_key":
+            options["dropout_key"] = jax.random.key(0)
+        segments = (None, *ids[:1], tuple(ids))[feature.sides]
+        return fused_attention(**(operands | options), segments=segments).sum()
+
+    ids = [jax.ShapeDtypeStruct((_BATCH, _LENGTH), jnp.int32)] * feature.sides
+    jax.eval_shape(jax.grad(total) if backward else total, operands, ids)
+
+
+def errors_against_oracle() -> dict[str, float]:
+    """Run both passes on the default device. Each error is relative to the largest true value."""
+    # Out of order, with padding inside a row and a document of one token.
+    ids = np.array(
+        [np.repeat([7, 3, 0, 9], [100, 1, 27, 128]), np.repeat([2, 1, 0], [57, 150, 49])], np.int32
+    )
+    noise = np.random.default_rng(0).normal(size=(4, _BATCH, _LENGTH, _HEADS, 64))
+    query, key, value, d_output = noise.astype(jnp.bfloat16)
+    operands = {"query": query, "key": key, "value": value}
+
+    @jax.jit
+    def both_passes(operands: dict[str, Any], ids: jax.Array) -> dict[str, jax.Array]:
+        output, pull_back = jax.vjp(
+            lambda given: fused_attention(**(given | _PACKED), segments=ids), operands
+        )
+        return {"output": output, **pull_back(d_output)[0]}
+
+    got = both_passes(operands, ids)
+    wanted = _oracle.attention(operands, _oracle.visibility(ids, is_causal=True), d_output)
+    return {
+        name: float(np.abs(np.asarray(got[name], np.float32) - want).max() / np.abs(want).max())
+        for name, want in wanted.items()
+    }
