@@ -130,7 +130,7 @@ class _Wheel:
             self.fields[key] |= dict(_fields(node, methods.get("__post_init__")))
             fact["parameters"] = list(self.fields[key].values())
             if fact["kind"] == "layer":
-                fact["parameters"] += ["*", "parent=None", "name=None"]
+                fact["parameters"] += ["parent=None", "name=None"]
             if "__post_init__" in methods:
                 fact |= _deprecations(methods["__post_init__"])
         elif inherited and "parameters" in inherited[0]:

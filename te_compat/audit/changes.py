@@ -17,7 +17,9 @@ class Change(NamedTuple):
 
 
 def between(old: Binding, new: Binding) -> Iterator[Change]:
-    for at, (was, now) in enumerate(zip(old.positions[: old.count], new.positions, strict=False)):
+    for at, (was, now) in enumerate(
+        zip(old.positions[: old.by_position], new.positions, strict=False)
+    ):
         if was != now and behaviour.other_name(was) != now:
             has_moved = was in new.positions or now in old.positions
             doubt = "" if has_moved else "that may be only a new name"

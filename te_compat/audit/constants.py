@@ -66,6 +66,8 @@ def compare(left: Value, comparison: ast.cmpop, right: Value) -> Value:
 def attribute(owner: Constant, name: str) -> Value:
     if name in _SAME and owner.drifts:
         return owner
+    if name in ("status", "backend"):  # Of `detect`; the same on every release.
+        return derived()
     if name in _FIELDS:
         return compute(operator.attrgetter(name), owner)
     return Attribute(owner, name)

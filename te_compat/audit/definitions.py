@@ -135,12 +135,11 @@ class Definitions(Statements):
             if is_bound and "staticmethod" not in decorators:
                 return Partial(value, Call(site, (owner,)))
             return value
-        if isinstance(owner, Object):
-            if name in names.LAYER_METHODS[:3] and any("__call__" in x.attributes for x in lineage):
-                return UNKNOWN
-            for inherited in filter(None, map(library.inherited_instance, lineage)):
-                if names.has(self.run, inherited, name) or name in names.LAYER_METHODS:
-                    return names.attribute(self.run, site, inherited, name)
+        has_own_call = any("__call__" in made.attributes for made in lineage)
+        for inherited in filter(None, map(library.inherited_instance, lineage)):
+            runs_base = name in names.LAYER_METHODS and not has_own_call
+            if isinstance(owner, Object) and (runs_base or names.has(self.run, inherited, name)):
+                return names.attribute(self.run, site, inherited, name)
         return UNKNOWN
 
     def _is_preparing(self, made: Class) -> bool:

@@ -1,6 +1,7 @@
 """Walking an expression: what is known of its value, and what it asks of the release."""
 
 import ast
+import builtins
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -34,12 +35,14 @@ from te_compat.audit.values import (
     container,
     derived,
     drifts,
+    flattened,
     item_of,
     join,
     loosened,
 )
 
 UNREADABLE_CHECK = "it stands under a version check that the audit cannot work out"
+_BUILTINS = {name: Foreign(f"builtins.{name}") for name in vars(builtins)}
 _MOST_ITEMS = 64
 Comprehension = ast.ListComp | ast.SetComp | ast.GeneratorExp | ast.DictComp
 
@@ -93,7 +96,7 @@ class Expressions(ABC):
 
     def _Name(self, node: ast.Name) -> Value:
         scope = self.run.scope
-        value = scope.get(node.id) or Foreign(f"builtins.{node.id}")
+        value = scope.get(node.id) or _BUILTINS.get(node.id, UNKNOWN)
         if isinstance(value, Keywords):
             scope.set(node.id, value := loosened(value))
         elif isinstance(value, Function):
@@ -145,32 +148,27 @@ class Expressions(ABC):
         match owner, index:
             case Symbol(key), Constant(str(name)) if ":" in key:
                 return names.attribute(self.run, Site.of(node), Symbol(key), name, "KeyError")
-            case Keywords(items), _:
-                return join(
-                    x for k, x in items if not isinstance(index, Constant) or k == index.value
-                )
-            case Row(items), Constant(int(at)) if -len(items) <= at < len(items):
-                return items[at]
-            case Row() | Many() | Either(), _:
-                return (
-                    container([item_of(owner)])
-                    if isinstance(node.slice, ast.Slice)
-                    else item_of(owner)
-                )
-        return (
-            owner if owner in (ARRAY, FAILED) else constants.compute(operator.getitem, owner, index)
-        )
+            case Keywords(items), Constant(name):
+                return dict(items).get(str(name), UNKNOWN)
+            case Row(row), Constant(int(at)) if -len(row) <= at < len(row):
+                return row[at]
+            case Keywords() | Row() | Many() | Either(), _:
+                item = item_of(loosened(owner))
+                return container([item]) if isinstance(node.slice, ast.Slice) else item
+        if owner in (ARRAY, FAILED):
+            return owner
+        return constants.compute(operator.getitem, owner, index)
 
     def _Slice(self, node: ast.Slice) -> Value:
         parts = node.lower, node.upper, node.step
         return constants.compute(slice, *(self.value(x) if x else Constant(None) for x in parts))
 
     def _Tuple(self, node: ast.Tuple) -> Value:
-        items = [self.value(x) for x in node.elts]
+        items = [flattened(self.value(x)) for x in node.elts]
         if any(isinstance(x, ast.Starred) for x in node.elts):
             return container(items)
         whole = constants.compute(lambda *values: values, *items)
-        return whole if whole is not UNKNOWN else Row(tuple(items))
+        return whole if isinstance(whole, Constant) else Row(tuple(items))
 
     def _List(self, node: ast.List | ast.Set) -> Value:
         return self._listed([self.value(x) for x in node.elts])
@@ -178,7 +176,7 @@ class Expressions(ABC):
     _Set = _List
 
     def _listed(self, items: list[Value]) -> Value:
-        whole = constants.compute(lambda *values: list(values), *items)
+        whole = constants.compute(lambda *values: list(values), *map(flattened, items))
         return whole if whole is not UNKNOWN else container(items)
 
     def _Dict(self, node: ast.Dict) -> Value:
@@ -268,16 +266,12 @@ class Expressions(ABC):
         return join([*results, *([derived(condition)] if drifts(condition) else [])])
 
     def _Call(self, node: ast.Call) -> Value:
-        callee, scope = node.func, self.run.scope
-        if isinstance(callee, ast.Attribute) and callee.attr == "update":
-            held = isinstance(callee.value, ast.Name) and scope.local(callee.value.id)
-            if isinstance(held, Keywords) and isinstance(callee.value, ast.Name):
-                given = self.arguments(node)
-                for more in (*given.positional, Keywords(given.keywords)):
-                    is_known = isinstance(held, Keywords) and isinstance(more, Keywords)
-                    held = Keywords(held.items + more.items) if is_known else UNKNOWN  # type: ignore[union-attr]
-                scope.set(callee.value.id, UNKNOWN if given.is_open else held)
-                return UNKNOWN
+        callee = node.func
+        match callee:
+            case ast.Attribute(ast.Name(name), "update"):
+                if isinstance(held := self.run.scope.local(name), Keywords):
+                    self.run.scope.set(name, library.updated(held, self.arguments(node)))
+                    return UNKNOWN
         function, call = self.value(callee), self.arguments(node)
         if syntax.last_name(callee) == "setenv" and call.positional:  # pytest's monkeypatch.
             behaviour.sets_variable(self.run, call.site, call.positional[0])

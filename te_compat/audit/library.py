@@ -57,8 +57,8 @@ def call_foreign(walker: Walker, name: str, call: Call) -> Value:
     first = call.positional[0] if call.positional else UNKNOWN
     text = first.value if isinstance(first, Constant) and isinstance(first.value, str) else ""
     rest = replace(call, positional=call.positional[1:])
-    if name == "builtins.dict" and not call.positional:
-        first = Keywords(())
+    if name == "builtins.dict":
+        return updated(Keywords(()), call)
     if name in _SPECIAL:
         return _SPECIAL[name](walker, first, rest)
     if name in constants.FUNCTIONS and not (call.keywords or call.is_open):
@@ -99,10 +99,10 @@ def call_unknown(run: Recorder, call: Call) -> Value:
 
 def _callable_key(run: Recorder, value: Value) -> str | None:
     value = value.layer if isinstance(value, LayerMethod) else value
-    if isinstance(value, Symbol | Instance) and (fact := run.release.fact(value.key)):
-        if fact.kind in ("function", "method", "layer"):
-            return value.key
-    return None
+    if not isinstance(value, Symbol | Instance):
+        return None
+    fact = run.release.fact(value.key)
+    return value.key if fact and fact.kind in ("function", "method", "layer") else None
 
 
 def _partial(walker: Walker, function: Value, call: Call) -> Value:
@@ -149,10 +149,13 @@ def _map(walker: Walker, function: Value, call: Call) -> Value:
     return call_unknown(walker.run, replace(call, positional=(function, *call.positional)))
 
 
-def _dict(walker: Walker, start: Value, call: Call) -> Value:
-    if call.is_open or not isinstance(start, Keywords):
-        return UNKNOWN
-    return Keywords(tuple((dict(start.items) | dict(call.keywords)).items()))
+def updated(start: Keywords, call: Call) -> Value:
+    """The dictionary after ``start.update(...)``."""
+    for more in (*call.positional, Keywords(call.keywords)):
+        if call.is_open or not isinstance(more, Keywords):
+            return UNKNOWN
+        start = start.updated(more.items)
+    return start
 
 
 def _super(walker: Walker, first: Value, call: Call) -> Value:
@@ -174,7 +177,6 @@ _SPECIAL: dict[str, Callable[[Walker, Value, Call], Value]] = {
     "builtins.hasattr": _has,
     "builtins.getattr": _get,
     "builtins.map": _map,
-    "builtins.dict": _dict,
     "builtins.super": _super,
     "builtins.dir": _introspect,
     "builtins.vars": _introspect,

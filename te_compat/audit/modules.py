@@ -23,8 +23,9 @@ Neighbours = Callable[[str], list[Trace]]
 """The traces of the audited file that a dotted name imports, with leading dots if relative."""
 
 
-def walk(tree: ast.Module, neighbours: Neighbours) -> list[Trace]:
-    traces, left = [], api.EVERY_RELEASE
+def walk(tree: ast.Module, neighbours: Neighbours, left: int = api.EVERY_RELEASE) -> list[Trace]:
+    """Traces that between them cover the releases in `left`."""
+    traces = []
     while left:
         release = api.Release(releases.oldest(left).bit_length() - 1)
         traces.append(trace := _Module(release, tree, neighbours).walk())

@@ -4,6 +4,7 @@ from te_compat.audit import api
 from te_compat.audit.source import Site
 from te_compat.audit.trace import Note, Recorder
 from te_compat.audit.values import (
+    DRIFTING,
     UNKNOWN,
     Constant,
     Foreign,
@@ -95,6 +96,8 @@ def _inherited(run: Recorder, owner: Symbol | Instance, name: str) -> Value:
         return Constant(tuple(x for x in _parameter_names(fact) if x != "*"), drifts=True)
     if name == "__members__" and fact and fact.kind == "enum":
         return Constant(run.release.enum_members(owner.key), drifts=True)
+    if name in ("__code__", "__annotations__", "__kwdefaults__", "__dict__"):
+        return DRIFTING
     return Symbol(owner.key) if name == "__init__" else UNKNOWN
 
 

@@ -31,9 +31,7 @@ def audit(paths: Sequence[str], start: str | None = None, end: str | None = None
     last = releases.newest(api.EVERY_RELEASE if end is None else releases.named(end))
     if first is not None and first > last:
         raise ArgumentError(f"--from {start} is later than --to {end}. Swap them")
-    report = Report(
-        None if first is None else releases.versions(first)[0], *releases.versions(last)
-    )
+    report = Report(releases.versions(first)[0] if first else None, releases.versions(last)[0])
     listing = discovery.discover(paths)
     report.errors += ((path.as_posix(), cause) for path, cause in listing.errors)
     project = _Project(report)
@@ -108,9 +106,12 @@ class _Project:
     def _naming_errors(self, path: Path) -> Iterator[None]:
         try:
             yield
-        except (UnreadableError, RecursionError) as error:
-            is_named = isinstance(error, UnreadableError)
-            cause = str(error) if is_named else "nests calls and values too deeply to be followed"
+        except Exception as error:  # Even a fault of ours must not pass for "no findings".
+            cause = f"could not be followed, which is a fault of the audit: {error!r}"
+            if isinstance(error, UnreadableError):
+                cause = str(error)
+            elif isinstance(error, RecursionError):
+                cause = "nests calls and values too deeply to be followed; split it"
             self._report.errors.append((self._given[path].as_posix(), cause))
             self._texts.pop(path, None)
             self.traces.pop(path, None)

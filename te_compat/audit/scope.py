@@ -27,7 +27,7 @@ class Scope:
         self.parent, self.is_class = parent, is_class
         self.module: object = parent.module if parent else module
         """Stands for the file that the code is in."""
-        self.function: Function | None = function or (parent and parent.function)
+        self.function: Function | None = function or (parent.function if parent else None)
         self.layers: list[Changes] = [{}]
         """What each open branch has assigned, outermost first."""
         self.outer_names: set[str] = set()

@@ -81,7 +81,7 @@ class Statements(Expressions):
                     behaviour.sets_variable(self.run, Site.of(target), index)
                 if isinstance(owner, Keywords) and isinstance(owner_node, ast.Name):
                     is_named = isinstance(index, Constant) and isinstance(index.value, str)
-                    more = Keywords((*owner.items, (str(getattr(index, "value", "")), value)))
+                    more = owner.updated([(str(getattr(index, "value", "")), value)])
                     scope.set(owner_node.id, more if is_named else loosened(more))
 
     def _Assign(self, node: ast.Assign) -> None:

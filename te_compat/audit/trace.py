@@ -31,8 +31,8 @@ class Binding(NamedTuple):
     key: str
     positions: tuple[str, ...]
     """All the parameters that can be passed by position."""
-    count: int
-    """The arguments that were."""
+    by_position: int
+    """How many arguments were."""
     defaults: dict[str, str]
     """Those that the call relies on."""
     doubt: str
@@ -79,7 +79,7 @@ class Recorder:
         self.catchers: list[Catcher] = []
         self.doubt = ""
         self.is_guarded = False
-        """Inside a ``with`` that sets the mesh resource, or that has been reported for erasing it."""
+        """Inside a ``with`` that sets the mesh resource, or is reported for erasing it."""
         self.guards = self.uses = 0
         self.partials: dict[Site, Partial | None] = {}
         """Partial calls into TransformerEngine; None once the rest of the call has been seen."""
@@ -105,6 +105,7 @@ class Recorder:
     def unchecked(self, site: Site, key: str, reason: str) -> None:
         for catcher in self.catchers:
             catcher.is_possible = True
+        self.passes(site)
         self.note(site, UNCHECKED, key, reason)
 
     def passes(self, site: Site) -> None:

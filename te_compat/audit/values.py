@@ -102,6 +102,9 @@ class Keywords:
 
     items: tuple[tuple[str, "Value"], ...]
 
+    def updated(self, items: Iterable[tuple[str, "Value"]]) -> "Keywords":
+        return Keywords(tuple((dict(self.items) | dict(items)).items()))
+
 
 @dataclass(frozen=True)
 class Many:
@@ -198,6 +201,7 @@ def options(value: Value) -> tuple[Value, ...]:
 def drifts(value: Value) -> bool:
     if isinstance(value, Either):
         return DRIFTING in value.options
+    value = value.owner if isinstance(value, Attribute) else value
     return value is DRIFTING or (isinstance(value, Constant) and value.drifts)
 
 
@@ -243,6 +247,13 @@ def item_of(value: Value) -> Value:
 def container(items: Iterable[Value]) -> Value:
     item = join(items)
     return Many(item) if concerns_te(item) and not drifts(item) else derived(item)
+
+
+def flattened(value: Value) -> Value:
+    """An item for a tuple or list. Nested without limit, they could double with each line."""
+    held = value.value if isinstance(value, Constant) else None
+    is_deep = isinstance(held, tuple | list) and any(isinstance(x, tuple | list) for x in held)
+    return container([item_of(value)]) if is_deep or isinstance(value, Row) else value
 
 
 def loosened(value: Value) -> Value:

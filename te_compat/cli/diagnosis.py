@@ -13,6 +13,7 @@ from te_compat.cli import probe
 from te_compat.cli.inventory import META, Inventory
 
 _CORE = rf"{META}-cu\d+"
+_NEEDS_GPU = "Run on a machine where nvidia-smi lists a GPU; give a container --gpus all."
 _CUDA_PACKAGES = {"cudart": "cuda-runtime", "nvrtc": "cuda-nvrtc", "cublasLt": "cublas"}
 
 
@@ -87,8 +88,7 @@ def no_gpu(symptom: Symptom) -> Cause:
         jax = symptom.inventory.distributions.get("jax")
         command = f"pip install 'jax[cuda{symptom.cuda}]{f'=={jax}' if jax else ''}'"
         return Cause("no-gpu", "JAX sees no GPU, and its CUDA plugin is not installed.", command)
-    mend = "Run on a machine where nvidia-smi lists a GPU; give a container --gpus all."
-    return Cause("no-gpu", "JAX's CUDA plugin finds no GPU that it can use.", mend)
+    return Cause("no-gpu", "JAX's CUDA plugin finds no GPU that it can use.", _NEEDS_GPU)
 
 
 def _layout(symptom: Symptom) -> Cause | None:
@@ -153,22 +153,25 @@ def _namespace(symptom: Symptom, match: re.Match[str]) -> Cause:
 
 
 def _old_cudnn(symptom: Symptom, match: re.Match[str]) -> Cause:
-    needed = match["needed"] if "needed" in match.groupdict() else "9.22"
-    cause = f"This release needs cuDNN {needed} or later"
-    cause += (
-        "." if "needed" in match.groupdict() else ": with an older one, every backward pass fails."
-    )
+    needed = match[1] if match.groups() else "9.22"
+    failing = "its import" if symptom.step == probe.IMPORTING else "every backward pass"
+    cause = f"This release needs cuDNN {needed} or later: with an older one, {failing} fails."
     return Cause("old-cudnn", cause, f"pip install '{symptom.package('cudnn')}>={needed}'")
 
 
 def _missing_library(symptom: Symptom, match: re.Match[str]) -> Cause:
-    library = match[1] or match[2]
+    library = match[1]
     mend = f"pip install {symptom.package(library)}"
     if symptom.package(library) in symptom.inventory.distributions:
         mend = (
             f"Add the folder of lib{library}, from {symptom.package(library)}, to LD_LIBRARY_PATH."
         )
     return Cause("missing-library", f"It cannot find the CUDA library {library}.", mend)
+
+
+def _no_driver(symptom: Symptom, match: re.Match[str]) -> Cause:
+    cause = "It needs NVIDIA's driver even to be imported, and the driver's library is not found."
+    return Cause("no-driver", cause, _NEEDS_GPU)
 
 
 def _missing_module(symptom: Symptom, match: re.Match[str]) -> Cause:
@@ -188,21 +191,23 @@ def _other_jax(symptom: Symptom, match: re.Match[str]) -> Cause:
 _LIBRARIES = "cudnn|cublasLt|cublas|cudart|nvrtc|curand|nccl"
 _BY_ERROR: dict[str, Callable[[Symptom, re.Match[str]], Cause]] = {
     r"undefined symbol: (cublas\w+)": _old_cublas,
-    r"Multiple libcudart libraries found": _two_runtimes,
+    r"Multiple libcudart libraries found(?!.* Using )": _two_runtimes,
     r"(?s)nvidia\.__file__.*TypeError": _namespace,
-    r"requires cuDNN (?P<needed>[\d.]*\d) or later": _old_cudnn,
+    r"requires cuDNN ([\d.]*\d) or later": _old_cudnn,
     r"CUDNN_ATTR_OPERATION_RESHAPE_MODE|needs: cuDNN 9\.22": _old_cudnn,
-    rf"lib({_LIBRARIES})\.so[\d.]*: cannot open|({_LIBRARIES}) shared object not found": (
-        _missing_library
-    ),
+    rf"lib({_LIBRARIES})\.so[\d.]*: cannot open": _missing_library,
+    rf"({_LIBRARIES}) shared object not found": _missing_library,
+    rf"grep 'lib({_LIBRARIES})'' returned non-zero": _missing_library,
+    r"libcuda\.so[\d.]*: cannot open": _no_driver,
     r"No module named '(jax|jaxlib|flax|pydantic|importlib_metadata)'": _missing_module,
-    r"from 'jax(lib)?[.']|No module named 'jax(lib)?\.|AttributeError: (module ')?jax\b": _other_jax,
+    r"from 'jax(lib)?[.']|No module named 'jax(lib)?\.": _other_jax,
+    r"AttributeError: (module ')?jax\b": _other_jax,
 }
 
 
 def diagnose(symptom: Symptom) -> Cause:
-    if cause := _layout(symptom):
-        return cause
+    if in_layout := _layout(symptom):
+        return in_layout
     for pattern, explain in _BY_ERROR.items():
         if not symptom.is_rocm and (match := re.search(pattern, symptom.text)):
             return explain(symptom, match)

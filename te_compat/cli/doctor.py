@@ -83,7 +83,7 @@ def conclude(found: inventory.Inventory, seen: Seen, run: bool) -> dict[str, Any
     by_name = "rocm" if any("rocm" in name + version for name, version in te.items()) else "nvidia"
     backend = seen.get("backend", by_name)
     problems = list(_problems(found, seen, is_rocm=backend == "rocm"))
-    not_run = {"passed": False, "tolerance": None, "errors": {}} if run else None
+    not_run: Seen | None = {"passed": False, "tolerance": None, "errors": {}} if run else None
     return {
         "version": JSON_VERSION,
         "ok": not problems,

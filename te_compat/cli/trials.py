@@ -1,4 +1,4 @@
-"""Trying `fused_attention` on this machine: which calls it accepts, and whether one comes out right."""
+"""Trying `fused_attention` here: which calls it accepts, and whether one comes out right."""
 
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ from te_compat import _oracle, fused_attention
 
 TOLERANCE = 0.02  # Of the largest value. Rounding to bfloat16 gives under a third of that.
 _BATCH, _LENGTH, _HEADS = 2, 256, 4
-_PACKED = {"max_segments_per_seq": 4, "is_causal": True, "implementation": "te"}
+_PACKED: dict[str, Any] = {"max_segments_per_seq": 4, "is_causal": True, "implementation": "te"}
 
 
 class Feature(NamedTuple):
@@ -41,7 +41,7 @@ FEATURES = (
 
 
 def plan(feature: Feature, backward: bool) -> None:
-    """Have TransformerEngine and cuDNN plan the kernels, without running them. Raises if they cannot."""
+    """Have TransformerEngine and cuDNN plan the kernels, or raise. Nothing runs."""
     shapes = {
         "query": (_BATCH, _LENGTH, _HEADS, feature.head_sizes[0]),
         "key": (_BATCH, _LENGTH, feature.kv_heads, feature.head_sizes[0]),

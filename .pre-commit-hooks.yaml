@@ -1,0 +1,8 @@
+- id: te-compat-audit
+  name: te-compat audit
+  description: Find what a TransformerEngine upgrade breaks.
+  entry: te-compat audit .
+  language: python
+  # Guards, environment variables and re-exports are judged over the whole tree.
+  pass_filenames: false
+  types_or: [python, jupyter]

@@ -1,0 +1,58 @@
+"""Auditing a snippet, and the two things to assert of it."""
+
+import tempfile
+import textwrap
+from pathlib import Path
+
+from te_compat.audit.project import audit
+
+IMPORTS = """
+import transformer_engine
+import transformer_engine.jax as te
+from transformer_engine.jax import attention, flax, sharding
+"""
+# Settles the two rules that look at the whole tree, for tests about something else.
+SETTLED = """
+import os
+from transformer_engine.jax.sharding import global_shard_guard
+os.environ["NVTE_FUSED_ATTN"] = "1"
+global_shard_guard(resource)
+"""
+
+
+def write(folder, files):
+    for name, content in files.items():
+        path = Path(folder, name)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        is_text = isinstance(content, str)
+        path.write_bytes(textwrap.dedent(content).encode() if is_text else content)
+
+
+def report_of(code, start=None, end=None, *, settled=True, others=None):
+    with tempfile.TemporaryDirectory() as folder:
+        files = {"main.py": IMPORTS + textwrap.dedent(code), **(others or {})}
+        write(folder, files | ({"settled.py": SETTLED} if settled else {}))
+        report = audit([folder], start, end)
+    assert not report.errors
+    return report
+
+
+def flagged(code, rule, first_broken, *arguments, **options):
+    """There is one finding, on the line that ends in ``# here`` if one does. Returns it."""
+    report = report_of(code, *arguments, **options)
+    assert [(x.rule, x.first_broken) for x in report.findings] == [(rule, first_broken)]
+    lines = (IMPORTS + code).split("\n")
+    assert "# here" not in code or lines[report.findings[0].place.line - 1].endswith("# here")
+    return report.findings[0]
+
+
+def left_alone(code, *arguments, **options):
+    report = report_of(code, *arguments, **options)
+    assert (report.findings, report.unchecked) == ([], [])
+    return report
+
+
+def unchecked(code, words, *arguments, **options):
+    report = report_of(code, *arguments, **options)
+    assert report.findings == []
+    assert any(words in text for _, text in report.unchecked), report.unchecked

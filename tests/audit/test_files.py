@@ -1,0 +1,155 @@
+"""Files as people save them, trees as people keep them, and files that cannot be read."""
+
+import json
+import os
+import subprocess
+
+import pytest
+
+from te_compat.audit import parsing, source
+from te_compat.audit.project import audit
+from tests.audit.helpers import write
+
+IMPORT = "from transformer_engine.jax import MeshResource"
+CALL = "MeshResource(a, b, c)"
+BREAKS = f"{IMPORT}\n{CALL}\n"
+CODE = f"# first\n{IMPORT}\nif x:\n    y = 'é\\d' + {CALL}\n    {CALL}  # te-compat: ignore\n"
+
+
+@pytest.fixture(autouse=True)
+def _in_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def audited(files, *paths):
+    write(".", files)
+    return audit(paths or ["."])
+
+
+def paths_of(report):
+    return [finding.place.path for finding in report.findings]
+
+
+def notebook(*cells, **metadata):
+    made = [{"cell_type": "markdown", "source": CALL}]
+    made += ({"cell_type": "code", "source": x.splitlines(keepends=True)} for x in cells)
+    return json.dumps({"cells": made, "metadata": metadata, "nbformat": 4}).encode()
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CODE.encode(),
+        CODE.encode("utf-8-sig"),
+        CODE.replace("\n", "\r\n").encode(),
+        CODE.replace("\n", "\r").encode(),
+        CODE.replace("first", "-*- coding: latin-1 -*-").encode("latin-1"),
+        CODE.replace("first", "coding: cp1252").replace("\n", "\r").encode("cp1252"),
+        CODE.replace("    y = ", "\ty    = ").replace("    Mesh", "\tMesh").encode(),
+        CODE.replace("first", "\f\u2028\x85").rstrip().encode(),
+    ],
+    ids=["plain", "BOM", "CRLF", "CR", "Latin-1", "CR and cp1252", "tabs", "odd line ends"],
+)
+def test_the_same_finding_however_the_file_is_saved(content):
+    report = audited({"a.py": content})
+    assert [x.place for x in report.findings] == [("a.py", None, 4, 17)] and not report.errors
+
+
+@pytest.mark.parametrize(
+    ("cell", "line", "column"),
+    [
+        (f"%matplotlib inline\n!echo it's (odd\nfiles = !ls\nlen?\n{CALL}", 5, 1),
+        (f"!pip install \\\n  a b\npip install jax\n{CALL}", 4, 1),
+        (f"if x:\n    %cd ..\n    %time {CALL}", 3, 11),
+        (f"%timeit -n 3 {CALL}", 1, 14),
+        (f"y = %time {CALL}", 1, 11),
+        (f"%%time\nawait {CALL}", 2, 7),
+        (f"%ls\ny = (1\n% {CALL})", 3, 3),
+        (f"  {CALL}\r\n  pass", 1, 3),
+        (f"{CALL}  # te-compat: ignore\n{CALL}", 2, 1),
+    ],
+)
+def test_notebooks(cell, line, column):
+    report = audited({"a.ipynb": notebook(IMPORT, f"%%bash\n{CALL} fi", "", cell)})
+    assert [x.place for x in report.findings] == [("a.ipynb", 5, line, column)]
+    assert not report.errors
+
+
+def test_a_broken_cell_is_named_and_the_others_go_on():
+    report = audited({"a.ipynb": notebook("x = 1\ndef (", BREAKS)})
+    assert len(report.findings) == 1 and "cell 2 cannot be parsed" in report.errors[0][1]
+
+
+def test_a_notebook_in_another_language_is_not_python():
+    assert audited({"a.ipynb": notebook("x <- $", kernelspec={"language": "R"})}).exit_status == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("a.py", "x = 1\nprint 'old'", "line 2"),
+        ("a.py", BREAKS.encode("utf-16"), "save it as UTF-8"),
+        ("a.py", BREAKS.encode("utf-16-le"), "null bytes"),
+        ("a.py", b"\n\n'\xe9'", "cannot be decoded"),
+        ("a.py", "# coding: klingon", "unknown encoding"),
+        ("a.py", "# coding: hex", "cannot be decoded"),
+        ("a.py", "#" * (source.MAX_MIB << 20) + "#", "limit of 5 MiB"),
+        ("a.py", BREAKS + "x" + ".x" * parsing.MAX_NESTING, "more than 200 levels"),
+        ("a.py", "x" + "+x" * 200_000, "more than 200 levels"),
+        ("a.py", "(" * 1000 + ")" * 1000, "nested"),
+        ("a.ipynb", "{", "not JSON"),
+        ("a.ipynb", "[" * 100_000, "not JSON"),
+        ("a.ipynb", '{"worksheets": []}', "format 4"),
+        ("a.ipynb", '{"cells": [{"cell_type": "code", "source": "\\ud800"}]}', "not valid text"),
+    ],
+    ids=lambda value: value if len(value) < 30 and isinstance(value, str) else "",
+)
+def test_an_unreadable_file_is_named_and_the_rest_goes_on(name, content, cause):
+    report = audited({name: content, "z.py": BREAKS})
+    assert paths_of(report) == ["z.py"] and report.exit_status == 2
+    ((path, message),) = report.errors
+    assert path == name and cause in message
+
+
+def test_code_just_within_the_nesting_limit_is_checked():
+    chain = "if a: pass\n" + "elif a: pass\n" * (parsing.MAX_NESTING - 10) + f"else: {CALL}"
+    assert audited({"a.py": f"{IMPORT}\n{chain}"}).exit_status == 1
+
+
+def test_paths_that_are_no_files():
+    os.mkfifo("pipe.py")
+    os.symlink("gone", "link.py")
+    os.symlink(".", "loop")
+    os.mkdir("empty")
+    assert audited({}, ".", "typo", "empty").errors == [
+        ("empty", "holds no Python file or notebook to audit"),
+        ("link.py", "cannot be read: No such file or directory"),
+        ("pipe.py", "is not a regular file"),
+        ("typo", "cannot be read: No such file or directory"),
+    ]
+
+
+@pytest.mark.parametrize("is_repository", [True, False])
+def test_environments_and_what_git_ignores_are_skipped(is_repository):
+    skipped = ["any/lib/a.py", "conda/a.py", "x/site-packages/a.py", "out/a.py", "src/a_gen.py"]
+    marks = {"any/pyvenv.cfg": "", "conda/conda-meta/history": ""}
+    rules = {".gitignore": "out/\n*_gen.py\n!b_gen.py\n"}
+    if is_repository:
+        subprocess.run(["git", "init", "-q"], check=True)
+    report = audited(dict.fromkeys([*skipped, "src/b_gen.py", "venv/a.py"], BREAKS) | marks | rules)
+    assert paths_of(report) == ["src/b_gen.py", "venv/a.py"]
+    assert paths_of(audit(["out", "src/a_gen.py"])) == ["out/a.py", "src/a_gen.py"]
+
+
+def test_git_ignores_from_above_the_path_and_inside_nested_repositories():
+    for folder in (".", "src/inner"):
+        subprocess.run(["git", "init", "-q", folder], check=True)
+    rules = {".gitignore": "a.py", "src/inner/.gitignore": "b.py"}
+    files = dict.fromkeys(["src/a.py", "src/b.py", "src/inner/b.py"], BREAKS)
+    assert paths_of(audited(files | rules, "src")) == ["src/b.py"]
+
+
+def test_a_file_is_read_once_and_never_run():
+    code = f"open('ran', 'w')\neval(\"open('ran', 'w')\")\n{BREAKS}"
+    report = audited({"a.py": code, "script": BREAKS}, ".", "a.py", os.getcwd(), "script")
+    assert paths_of(report) == ["a.py", "script"] and not os.path.exists("ran")

@@ -1,0 +1,190 @@
+"""The audit against each real release: its data is current, and its verdict is what happens."""
+
+import ast
+import inspect
+import itertools
+import random
+import re
+import warnings
+from pathlib import Path
+
+import pytest
+
+from matrix import api_facts
+from matrix.releases import BY_VERSION
+from te_compat.audit import api, modules
+from te_compat.audit.project import audit
+from tests import raw_te
+from tests.environment import current
+
+MODULES = ("jax", "jax.attention", "jax.sharding", "jax.flax", "jax.flax.transformer")
+
+
+@pytest.fixture
+def release():
+    version = current.release.public
+    if version not in api.VERSIONS:
+        pytest.skip(f"{version} is not in the audit's data: add it to matrix/releases.py")
+    return api.Release(api.VERSIONS.index(version))
+
+
+def test_the_data_has_every_release_of_the_matrix():
+    assert tuple(BY_VERSION) == api.VERSIONS, "run: nox -s api"
+
+
+@pytest.mark.te
+def test_the_data_is_that_of_this_wheel(release):
+    facts = api_facts.read(Path(raw_te.module().__file__).parents[2])
+    stored = {key: fact for key in api._NAMES if (fact := release.fact(key))}
+    assert stored == {key: api.Fact(**fields) for key, fields in facts.items()}, "run: nox -s api"
+
+
+def verdicts(folder, code, version):
+    """The most serious severity on each line."""
+    (folder / "a.py").write_text(code)
+    report = audit([folder / "a.py"], version, version)
+    assert not report.errors
+    return {finding.place.line: finding.severity for finding in reversed(report.findings)}
+
+
+def generated_uses():
+    """Each name that the modules ever had, called as each release wants, and a little wrongly."""
+    chance, releases = random.Random(0), list(map(api.Release, range(len(api.VERSIONS))))
+    for module in MODULES:
+        for name in (x for x in api.names_in(module) if x[0] != "_"):
+            spellings = {(name, ())}
+            for release in releases:
+                key, fact = f"{module}:{name}", release.fact(f"{module}:{name}")
+                if fact and fact.kind == "alias" and not fact.deprecated:
+                    key, fact = fact.of, release.fact(fact.of)
+                if fact and ":" in key:
+                    spellings.add((name, tuple(fact.parameters or ())))
+                    for member in api.names_in(key):
+                        found = release.fact(f"{key}.{member}")
+                        if found and (found.kind == "member" or member.startswith("from_")):
+                            parameters = tuple(found.parameters or ())
+                            spellings.add((f"{name}.{member}", parameters))
+            for path, parameters in sorted(spellings):
+                yield module, path, None
+                for _ in range(4 if parameters else 0):
+                    yield module, path, arguments_for(parameters, chance)
+
+
+def arguments_for(parameters, chance):
+    named = [x for x in parameters if x[0] != "*"]
+    count = chance.choice([0, chance.randint(0, len(named) + 1)])
+    kept = [x for x in named[count:] if chance.random() < (0.2 if "=" in x else 0.97)]
+    kept += [x for x in named[count:] if x == "segment_pos=None" and x not in kept]
+    return ["x"] * count + [x.partition("=")[0] + "=x" for x in kept]
+
+
+@pytest.mark.te
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_generated_imports_and_calls_fail_where_the_real_signatures_refuse_them(release):
+    lines, refused = [], set()
+    for number, (module, path, arguments) in enumerate(generated_uses(), 1):
+        start = f"from transformer_engine.{module} import {path.partition('.')[0]}; "
+        listed = ", ".join(arguments or ())
+        call = "" if arguments is None else f"({listed})"
+        lines.append(f"def use_{number}(x): {start}{path}{call}")
+        try:
+            binding = path if arguments is None else f"signature({path}).bind({listed})"
+            exec(start + binding, {"x": 0, "signature": inspect.signature})
+        except (ImportError, AttributeError, TypeError):
+            refused.add(number)
+    (trace,) = modules.walk(ast.parse("\n".join(lines)), lambda name: [], 1 << release.index)
+    flagged = {site.line for site in trace.failed}
+    assert [lines[number - 1] for number in sorted(flagged ^ refused)] == []
+    assert 100 < len(refused) < len(lines) - 100
+
+
+START = """
+import contextlib
+import jax.numpy as jnp
+import transformer_engine.jax as te
+from transformer_engine.jax import attention as a, flax, sharding
+x, ids = jnp.ones((1, 64, 1, 64), jnp.bfloat16), jnp.ones((1, 64), jnp.int32)
+"""
+GUARD = "sharding.global_shard_guard(te.MeshResource())"
+DESCRIBE = "a.SequenceDescriptor.from_segment_ids_and_pos(ids{})"
+KINDS = "attn_bias_type=a.AttnBiasType.NO_BIAS, attn_mask_type=a.AttnMaskType.CAUSAL_MASK"
+FUSED = (
+    f"a.fused_attn((x, x, x), None, {{}}, seed=None, {KINDS}, scaling_factor=1.0, "
+    "qkv_layout=a.QKVLayout.BSHD_BSHD_BSHD, dropout_probability=0.0, is_training=False, **more)"
+)
+MORE = """more = {}
+if hasattr(a, "AttnSoftmaxType"): more["softmax_type"] = a.AttnSoftmaxType.VANILLA_SOFTMAX
+"""
+LENGTHS = "a.SequenceDescriptor.from_seqlens(ids[0, :1])"
+LAYER = (
+    "flax.DotProductAttention(64, 1, 1, transpose_batch_sequence=False{}).apply({{}}, x, x, x{})"
+)
+# JAX has notices of its own for old releases.
+NOTICE = re.compile(r"(mask|dtype|fp8_autocast|fuse_qkv|Sharding).* is (deprecat|renamed)")
+PROGRAMS = [
+    *(
+        DESCRIBE.format(positions + flags)
+        for positions, flags in itertools.product(
+            ["", ", segment_pos=None", ", ids"],
+            ["", ", is_thd=False, is_segment_ids_reordered=False"],
+        )
+    ),
+    *(
+        f"{MORE}with {context}: {FUSED.format(third)}"
+        for context, third in [
+            (GUARD, "None"),
+            (GUARD, "mask=None"),
+            (GUARD, LENGTHS),
+            ("contextlib.nullcontext()", "None"),
+            ("contextlib.nullcontext()", "None, context_parallel_axis='c'"),
+            (f"{GUARD}, te.fp8_autocast()", "None"),
+            ("te.autocast(mesh_resource=te.MeshResource())", LENGTHS),
+        ]
+    ),
+    f"with {GUARD}: {LAYER.format(', dtype=x.dtype', '')}",
+    f"with {GUARD}: {LAYER.format('', ', mask=jnp.zeros((1, 1, 64, 64), bool)')}",
+    LAYER.format(", dtype=x.dtype", ""),
+    "flax.MultiHeadAttention(64, 1, fuse_qkv=True)",
+    "te.ShardingResource()",
+    "te.ShardingType.SINGLE",
+]
+
+
+@pytest.mark.te
+@pytest.mark.modelled
+def test_programs_raise_and_warn_as_the_audit_says(release, tmp_path, monkeypatch):
+    import jax
+
+    monkeypatch.delenv("NVTE_FUSED_ATTN", raising=False)
+    said, happened = {}, {}
+    for program in PROGRAMS:
+        code = START + program
+        severities = verdicts(tmp_path, code, release.version()).values()
+        said[program] = "raises" if "raises" in severities else next(iter(severities), "works")
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            try:
+                jax.eval_shape(lambda code=code: exec(code, {}))
+            except (AssertionError, AttributeError, TypeError, ValueError):
+                happened[program] = "raises"
+                continue
+        notices = [x for x in caught if NOTICE.search(str(x.message))]
+        happened[program] = "deprecated" if notices else "works"
+    assert said == happened
+
+
+@pytest.mark.te
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_layer_that_is_built_has_the_defaults_that_the_audit_compares(release):
+    import jax.numpy as jnp
+
+    for name in ("DotProductAttention", "MultiHeadAttention", "LayerNormMLP", "TransformerLayer"):
+        parameters = release.fact(release.fact(f"jax.flax:{name}").of).parameters
+        split = [parameter.partition("=") for parameter in parameters]
+        layer = getattr(raw_te.module("flax"), name)(*(8 for _, _, text in split if not text))
+        stored = {
+            field: eval(text, {"jnp": jnp})
+            for field, _, text in split
+            if re.match(r"True|False|jnp\.|[-\d'(]", text)
+        }
+        assert len(stored) > 5 and stored == {field: getattr(layer, field) for field in stored}

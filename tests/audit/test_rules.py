@@ -1,0 +1,142 @@
+"""Each rule: a use that it flags, the edit that it gives, and uses that it leaves alone."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from te_compat.audit.project import audit
+from te_compat.audit.releases import describe
+from te_compat.audit.rules import RULES
+from tests.audit.helpers import flagged, left_alone, report_of, unchecked, write
+
+DESCRIBE = "attention.SequenceDescriptor.from_segment_ids_and_pos"
+LAYER = "flax.DotProductAttention(64, 8, transpose_batch_sequence=False"
+FUSED = "attention.fused_attn(qkv, None, {}, None, b, m, layout, {}scaling_factor=1, **dict({}))"
+REST = "dropout_probability=0, is_training=True"
+
+
+def fused(third="described", softmax="", more=""):
+    return FUSED.format(third, softmax, REST + more)
+
+
+# The rule, a use, the upgrade, the first release that breaks, those that work, words of the edit.
+CASES = [
+    ("changed-default", "flax.LayerNormMLP(activations=a, return_layernorm_output=r)", ("2.9",), "2.10.0", "1.10.0 to 2.9.0", "intermediate_dropout_rate=0.1"),
+    ("changed-default", "flax.DotProductAttention(64, 8, dtype=d)", ("2.9", "2.10"), "2.10.0", "1.10.0 to 2.9.0", "transpose_batch_sequence=True"),
+    ("shifted-argument", "te.MeshResource('dp', 'tp', 'fsdp')", (), "2.8.0", "1.10.0 to 2.7.0", "fsdp_resource and"),
+    ("shifted-argument", "attention.fused_attn(q, b, d, s, bt, mt, l, 1.0, 0.0, True, 4)", ("2.9",), "2.10.0", "1.11.0 to 2.9.0", "scaling_factor and"),
+    ("layer-dtype-omitted", LAYER + ")", (), "2.12.0", "1.10.0 to 2.11.0", "before 2.12"),
+    ("missing-module", "import transformer_engine.jax.praxis", (), "2.3.0", "1.10.0 to 2.2.0", "jax.flax"),
+    ("missing-name", "from transformer_engine.jax.sharding import ShardingResource", (), "2.8.0", "1.10.0 to 2.7.0", "MeshResource"),
+    ("missing-name", "attention.AttnMaskType.CAUSAL_BOTTOM_RIGHT_MASK", ("1.10",), "1.10.0", "1.11.0 to 2.21.0", "version check"),
+    ("missing-name", "attention.QKVLayout['THD_THD_TDH']", (), "2.21.0", "no known release", "mean THD_THD_THD"),
+    ("missing-name", "from transformer_engine.jax import fused_attn", (), "2.21.0", "no known release", "from transformer_engine.jax.attention"),
+    ("unknown-argument", f"{DESCRIBE}(i, p, is_thd=True, is_segment_ids_reordered=False)", (), "2.14.0", "2.12.0 to 2.13.0", "segment_descriptor"),
+    ("unknown-argument", "te.autocast(fp8_recipe=r, mesh_resource=m)", (), "2.21.0", "no known release", "fp8_recipe as recipe"),
+    ("missing-argument", fused(), (), "2.10.0", "1.10.0 to 2.9.0", "VANILLA_SOFTMAX"),
+    ("missing-argument", f"{DESCRIBE}(i, p)", (), "2.12.0", "2.1.0 to 2.11.0, 2.14.0 to 2.21.0", "segment_descriptor"),
+    ("repeated-argument", "te.MeshResource(a, dp_resource=b)", ("2.5",), "2.5.0", "no known release", "keyword"),
+    ("extra-positional", "te.MeshResource(a, b, c, d, e)", ("1.10", "2.7"), "1.10.0", "1.11.0 to 2.21.0", "keyword"),
+    ("segment-pos-none", f"{DESCRIBE}(segment_ids=i, segment_pos=None)", (), "2.12.0", "2.1.0 to 2.11.0", "segment_descriptor"),
+    ("segment-pos-none", f"{DESCRIBE}(i)", ("2.14",), "2.14.0", "2.1.0 to 2.11.0", "segment_descriptor"),
+    ("erased-guard", "with te.fp8_autocast(True): step()", ("2.6", "2.8"), "2.7.0", "1.10.0 to 2.6.0.post1, 2.12.0 to 2.21.0", "mesh_resource="),
+    ("deprecated-name", "te.fp8_autocast(mesh_resource=m)", (), "2.9.0", "1.10.0 to 2.8.0", "Use autocast"),
+    ("deprecated-name", "import os; os.environ['NVTE_JAX_CUSTOM_CALLS_RE'] = ''", (), "2.6.0.post1", "1.10.0 to 2.5.0", "CUSTOM_CALLS instead"),
+    ("deprecated-argument", "flax.MultiHeadAttention(64, 8, fuse_qkv=True)", ("2.10",), "2.10.0", "no known release", "fuse_qkv_params"),
+    ("mask-argument", fused("None"), ("1.13", "2.9"), "2.1.0", "1.10.0 to 1.13.0", "SequenceDescriptor"),
+    ("mask-argument", "import jax.numpy as jnp; " + fused("jnp.ones(s)"), ("2.9", "2.9"), "2.9.0", "1.10.0 to 1.13.0", "SequenceDescriptor"),
+    ("layer-dtype-given", LAYER + ", dtype=d)", (), "2.12.0", "1.10.0 to 2.11.0", "only before 2.12"),
+    ("ignored-variable", "import os; os.environ.setdefault('NVTE_JAX_WITH_FFI', '0')", (), "2.3.0", "1.10.0 to 2.2.0", "Stop setting"),
+]  # fmt: skip
+WHOLE_TREE = [
+    ("missing-guard", fused(), ("2.6", "2.9"), "2.7.0", "1.10.0 to 2.6.0.post1", "global_shard_guard"),
+    ("fused-default", LAYER + ", dtype=d, context_parallel_axis=a)(q, k, v)", ("2.9", "2.11"), "2.10.0", "1.13.0 to 2.9.0", "NVTE_FUSED_ATTN"),
+]  # fmt: skip
+
+
+@pytest.mark.parametrize("case", CASES + WHOLE_TREE, ids=lambda case: case[0])
+def test_flagged(case):
+    rule, code, upgrade, first_broken, works_on, edit = case
+    # The table is written for the releases up to 2.21, and stays true as more are added.
+    start, end = (*upgrade, None, None)[:2]
+    finding = flagged(code, rule, first_broken, start, end or "2.21", settled=case in CASES)
+    known = finding.works_on[: [*finding.works_on, "2.21.0"].index("2.21.0") + 1]
+    assert describe(known) == works_on and edit in finding.edit
+
+
+@pytest.mark.parametrize(
+    ("code", "start", "end"),
+    [
+        ("te.MeshResource('dp', 'tp', fsdp_resource='fsdp')", "1.10", None),
+        ("te.MeshResource('dp', 'tp', 'sp')", "2.8", None),
+        ("flax.DotProductAttention(64, 8, dtype=d)", "2.10", "2.11"),
+        (LAYER + ", dtype=None)", "2.12", None),
+        (LAYER + ", dtype=d)(q, k, v, described, mask=None)", "2.1", "2.11"),
+        (fused(), "1.10", "2.9"),  # The third parameter gets a new name, and no more.
+        (fused(softmax="attention.AttnSoftmaxType.VANILLA_SOFTMAX, "), None, None),
+        (f"{DESCRIBE}(i, p)", "2.14", None),
+        ("with te.autocast(), sharding.global_shard_guard(r): step()", None, None),
+        ("import os; os.environ['NVTE_DEBUG'] = '1'", "1.10", None),
+        ("import transformer_engine.pytorch as t; t.Anything(x=1)", "1.10", None),
+    ],
+)
+def test_left_alone(code, start, end):
+    left_alone(code, start, end)
+
+
+def test_without_from_a_use_is_judged_from_where_its_file_first_imports():
+    code = "flax.LayerNormMLP()"
+    assert report_of(code).findings
+    left_alone("from transformer_engine.jax.attention import AttnSoftmaxType\n" + code)
+
+
+def test_with_from_a_use_that_is_too_new_is_flagged():
+    left_alone("te.autocast")
+    flagged("te.autocast", "missing-name", "2.5.0", "2.5")
+
+
+def test_a_default_that_may_mean_the_same_is_unchecked():
+    unchecked("flax.module.Softmax()", "may mean the same")
+
+
+def test_an_erased_guard_is_unchecked_where_only_a_mesh_needs_it():
+    unchecked("with te.autocast(): step()", "under a mesh", "2.12")
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("run.sh", "export NVTE_FUSED_ATTN=1"),
+        ("Dockerfile.gpu", "ENV NVTE_FUSED_ATTN 1"),
+        ("job.yaml", "env:\n- name: NVTE_FUSED_ATTN\n  value: '1'"),
+        ("a.py", "import os; os.environ.update(NVTE_FUSED_ATTN='0')"),
+        ("a.py", "def test(monkeypatch): monkeypatch.setenv('NVTE_FUSED_ATTN', '0')"),
+    ],
+)
+def test_any_audited_file_may_set_the_variable(name, content):
+    _, code, upgrade, *_ = WHOLE_TREE[1]
+    left_alone(code, *upgrade, settled=False, others={name: content})
+    comment = {name: "# " + content.replace("\n", "\n# ")}
+    flagged(code, "fused-default", "2.10.0", *upgrade, settled=False, others=comment)
+
+
+def test_a_guard_may_be_in_the_part_of_a_package_that_was_not_audited(tmp_path):
+    code = "from transformer_engine.jax import attention\n" + fused()
+    write(tmp_path, {"package/__init__.py": "", "package/a.py": code})
+    assert audit([tmp_path], "2.7", "2.9").findings
+    part = audit([tmp_path / "package/a.py"], "2.7", "2.9")
+    assert not part.findings and "not audited" in part.unchecked[0][1]
+
+
+def test_the_order_and_the_releases_that_the_tree_runs_on():
+    report = report_of(f"te.fp8_autocast()\n{DESCRIBE}(i, p)\nte.MeshResource(a, b, c)", end="2.15")
+    assert [x.severity for x in report.findings] == ["silent", "raises", "deprecated"]
+    assert describe(report.runs_on).startswith("2.1.0 to 2.11.0, 2.14.0 to ")
+
+
+def test_every_rule_is_tested_and_documented():
+    page = (Path(__file__).parents[2] / "docs" / "audit.md").read_text(encoding="utf-8")
+    documented = re.findall(r"(?m)^\| `([a-z-]+)` \| (silent|raises|deprecated) \|", page)
+    assert documented == [(name, rule.severity) for name, rule in RULES.items()]
+    assert {case[0] for case in CASES + WHOLE_TREE} == RULES.keys()

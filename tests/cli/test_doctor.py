@@ -1,0 +1,221 @@
+"""``te-compat doctor`` on broken installations, and on a release with its kernel."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import packaging
+import pytest
+
+import te_compat
+from matrix.releases import RELEASES
+from te_compat.cli import doctor, doctor_text, inventory, probe, trials
+from tests import checks
+from tests.audit.helpers import write
+from tests.environment import current
+
+LIBRARIES = {"wheel_lib/libtransformer_engine.so": "", "transformer_engine_jax.abi3.so": ""}
+WHOLE = dict.fromkeys(["transformer_engine" + part for part in ("", "_cu13", "_jax")], "2.13.0")
+INSTALL = "--no-build-isolation 'transformer-engine[jax,core-cu13]==2.13.0'"
+JAX = "__version__ = '0.6.2'\ndefault_backend = lambda: 'cpu'"
+
+
+@pytest.fixture
+def examine(tmp_path):
+    """Runs the command where only the given stand-ins for TransformerEngine and JAX exist."""
+
+    def examine(init, *options, files=LIBRARIES, distributions=WHOLE):
+        for package in (packaging, te_compat):
+            (tmp_path / package.__name__).symlink_to(Path(package.__file__).parent)
+        files = files | ({} if init is None else {"__init__.py": init})
+        write(tmp_path / "transformer_engine", files)
+        write(tmp_path, {"jax.py": JAX})
+        for name, version in distributions.items():
+            metadata = f"Name: {name}\nVersion: {version}\n"
+            write(tmp_path, {f"{name}-{version}.dist-info/METADATA": metadata})
+        environment = {"PYTHONPATH": str(tmp_path), "PYTHONWARNINGS": "error"}
+        command = sys.executable, "-S", "-m", "te_compat", "doctor", "--json", *options
+        done = subprocess.run(command, env=environment, cwd=tmp_path, capture_output=True)
+        assert (done.returncode, done.stderr) == (1, b"")
+        return json.loads(done.stdout)
+
+    return examine
+
+
+def test_the_json_is_pinned(examine):
+    found = examine(None, "--run", files={}, distributions={})
+    assert [problem.pop("id") for problem in found["problems"]] == ["absent", "no-gpu"]
+    assert list(found.pop("problems")[0]) == ["cause", "mend", "error", "traceback"]
+    assert found == {
+        **dict(version=1, ok=False, te_compat=te_compat.__version__, status="absent", jax="0.6.2"),
+        **dict(transformer_engine=None, backend=None, cudnn=None, distributions={}),
+        **dict(python=found["python"], driver=found["driver"], gpus=[], libraries=[], features=[]),
+        "run": dict(passed=False, tolerance=None, errors={}),
+    }
+
+
+def raising(error):
+    return f"raise OSError({error!r})"
+
+
+@pytest.mark.parametrize(
+    ("init", "layout", "problem", "mend"),
+    [
+        (
+            raising("undefined symbol: cublasLtGroupedMatrixLayoutInit_internal"),
+            {},
+            "old-cublas",
+            "pip install --upgrade 'nvidia-cublas<14'",
+        ),
+        (
+            raising("Multiple libcudart libraries found: libcudart.so.12 and libcudart.so.13"),
+            dict(distributions=WHOLE | {"nvidia_cuda_runtime_cu12": "12.9"}),
+            "two-cuda-runtimes",
+            "pip uninstall -y nvidia-cuda-runtime-cu12",
+        ),
+        (
+            "import os, types\nnvidia = types.SimpleNamespace(__file__=None)\n"
+            "os.fspath(nvidia.__file__)",
+            {},
+            "nvidia-namespace",
+            "export NVTE_CUDA_INCLUDE_DIR=",
+        ),
+        (raising("libcudnn.so.9: cannot open shared"), {}, "missing-library", "nvidia-cudnn-cu13"),
+        (raising("libcuda.so.1: cannot open shared"), {}, "no-driver", "nvidia-smi"),
+        (raising("requires cuDNN 9.12.0 or later"), {}, "old-cudnn", "cudnn-cu13>=9.12.0"),
+        (raising("No module named 'flax'"), {}, "missing-package", "pip install flax"),
+        ("from jax import gone", {}, "jax-mismatch", "jax[cuda13]"),
+        (raising("new"), {}, "unknown", INSTALL),
+        (
+            raising("mismatch"),
+            dict(distributions=WHOLE | {"transformer_engine_jax": "2.12.0"}),
+            "version-mismatch",
+            "transformer-engine-jax && pip install --no-cache-dir " + INSTALL,
+        ),
+        ("", dict(files={"libtransformer_engine.so": ""}), "no-extension", INSTALL),
+        ("", dict(files={}), "no-core", INSTALL),
+        (None, {}, "no-package", INSTALL),
+        (
+            raising("libcudnn.so: cannot open"),
+            dict(distributions={"transformer_engine_rocm7": "2.8"}),
+            "unknown",
+            "AMD",
+        ),
+    ],
+    ids=lambda value: value if isinstance(value, str) and " " not in value else "",
+)
+def test_a_broken_import_gets_its_cause_its_error_and_its_mend(
+    examine, init, layout, problem, mend
+):
+    found = examine(init, **layout)
+    first = found["problems"][0]
+    assert (found["status"], first["id"]) == ("broken", problem) and mend in first["mend"]
+    assert first["error"] in first["traceback"]
+    assert all(first[part] in doctor_text.render(found) for part in ("cause", "error", "mend"))
+
+
+@pytest.mark.parametrize(
+    ("ending", "options", "problem", "words"),
+    [
+        ("os.kill(os.getpid(), 11)", [], "crash", "signal 11"),
+        ("os._exit(0)", [], "crash", "status 0"),
+        ("time.sleep(60)", ["--timeout=3"], "hang", "after 3 s"),
+    ],
+)
+def test_it_survives_an_import_that_does_not_return(examine, ending, options, problem, words):
+    no_core = "import os, resource, time\nresource.setrlimit(resource.RLIMIT_CORE, (0, 0))\n"
+    found = examine(no_core + f"os.write(1, b'last \\x1b\\xff words')\n{ending}", *options)
+    first = found["problems"][0]
+    assert first["id"] == problem and words in first["error"] and "last" in first["error"]
+    assert (found["status"], found["transformer_engine"]) == ("broken", "2.13.0")
+    assert "\x1b" not in doctor_text.render(found) and found["jax"] == "0.6.2"
+
+
+@pytest.mark.te
+@pytest.mark.modelled
+def test_the_real_meta_wheel_alone(monkeypatch):
+    monkeypatch.delenv("NVTE_PROJECT_BUILDING")
+    seen = doctor._in_another_process([probe.IMPORTING], 120)
+    (problem,) = doctor.conclude(inventory.take(), seen, run=False)["problems"]
+    assert problem["id"] == "meta-wheel-alone" and problem["error"]
+    assert problem["mend"].endswith(f"=={current.release}'")
+
+
+@pytest.fixture
+def examine_here(monkeypatch):
+    """The doctor's steps in this process, where the modelled kernel counts as a GPU."""
+    if current.kernel == "modelled":
+        gpu = {"gpus": [{"kind": "modelled", "architecture": "9.0"}]}
+        monkeypatch.setitem(probe._STEPS, probe.STARTING, lambda: gpu)
+        whole = inventory.Inventory({"transformer-engine-cu13": "2.17.1"}, None, None, None)
+        monkeypatch.setattr(inventory, "take", lambda: whole)
+
+    def examine_here(*names, run):
+        monkeypatch.setattr(trials, "FEATURES", [x for x in trials.FEATURES if x.name in names])
+        steps = probe.IMPORTING, probe.STARTING, probe.PLANNING, *[probe.RUNNING] * run
+        return doctor.conclude(inventory.take(), doctor.merged(probe.observe(steps)), run)
+
+    return examine_here
+
+
+@pytest.mark.te
+def test_a_working_release_passes_and_says_which_features_it_has(examine_here):
+    # The other tests run each release's passes; modelled, once is enough for the doctor's.
+    run = current.kernel == "real" or current.release.public == RELEASES[-1].version
+    found = examine_here("packed attention", "sinks", run=run)
+    packed, sinks = found["features"]
+    assert found["ok"] == packed["backward"] == checks.has_backward("te")
+    assert sinks["forward"] == (not current.before("2.10"))
+    assert ("rounding" in doctor_text.render(found)) == (found["ok"] and run)
+    assert found["cudnn"] == (current.cudnn and ".".join(map(str, current.cudnn)))
+
+
+@pytest.mark.te
+@pytest.mark.modelled
+def test_cudnn_9_19_stops_2_17_and_no_other(examine_here, machine):
+    machine.cudnn = 9, 19, 0
+    is_2_17 = current.release.release[:2] == (2, 17)
+    found = examine_here("packed attention", run=is_2_17)
+    problems = [(problem["id"], problem["mend"]) for problem in found["problems"]]
+    assert problems == [("old-cudnn", "pip install 'nvidia-cudnn-cu13>=9.22'")] * is_2_17
+
+
+def test_every_feature_is_a_call_that_fused_attention_takes(monkeypatch):
+    monkeypatch.setitem(trials._PACKED, "implementation", "xla")
+    rows = probe._plan()["features"]
+    assert [row["name"] for row in rows if row["backward"]] == [x.name for x in trials.FEATURES]
+
+
+@pytest.mark.parametrize("fault", ["none", "leak", "nan"])
+def test_wrong_numbers_fail_the_run(monkeypatch, fault):
+    def attend(segments, **given):
+        given |= {"implementation": "xla", "segments": None if fault == "leak" else segments}
+        return te_compat.fused_attention(**given) * (float("nan") if fault == "nan" else 1)
+
+    monkeypatch.setattr(trials, "fused_attention", attend)
+    seen = doctor.merged([{"status": "ok"}, probe._run()])
+    found = json.loads(json.dumps(doctor.conclude(inventory.take(), seen, True), allow_nan=False))
+    assert [x["id"] for x in found["problems"]] == ["wrong-results"] * (fault != "none")
+    assert ("not finite" in doctor_text.render(found)) == (fault == "nan")
+
+
+@pytest.mark.parametrize(
+    ("written", "problem"),
+    [
+        ("RuntimeError: CUDNN_ATTR_OPERATION_RESHAPE_MODE failed: BAD_PARAM", "old-cudnn"),
+        ("Multiple libcudart libraries found: a and b. Using b.\nabort", "unknown"),
+        (str(te_compat.UnsupportedError("packed input", "Hopper", "A100", "Move.")), "unsupported"),
+    ],
+)
+def test_what_a_kernel_says_as_it_fails(written, problem):
+    seen = {"status": "ok", "failures": {probe.RUNNING: {"error": "", "traceback": written}}}
+    assert doctor.conclude(inventory.take(), seen, True)["problems"][0]["id"] == problem
+
+
+@pytest.mark.te
+@pytest.mark.gpu
+def test_the_command_on_a_gpu():
+    command = sys.executable, "-m", "te_compat", "doctor", "--run", "--json"
+    done = subprocess.run(command, capture_output=True)
+    assert (done.returncode == 0) == json.loads(done.stdout)["ok"] == checks.has_backward("te")
