@@ -83,7 +83,7 @@ def effects(run: Recorder, function: Symbol, call: Call, given: dict[str, Value]
     """Note what a call that fits its signature goes on to do."""
     key, site, is_among = function.key, call.site, run.release.is_among
     is_set = settings(given, call) | function.made_with
-    if key == _FUSED_ATTN:
+    if key == _FUSED_ATTN and is_set.isdisjoint({"score_mod", _ANY_ARGUMENT}):  # It wants None.
         mask = given.get("sequence_descriptor")
         if (mask is ARRAY or is_none(mask)) and is_among(_WARNS_OF_MASKS):
             run.note(site, "mask-argument", key)

@@ -41,9 +41,9 @@ FunctionNode = ast.FunctionDef | ast.AsyncFunctionDef
 
 
 class Definitions(Statements):
-    def __init__(self, run: Recorder, tree: ast.Module) -> None:
+    def __init__(self, run: Recorder, tree: ast.Module, idle: set[ast.AST]) -> None:
         super().__init__(run)
-        self._tree = tree
+        self._tree, self._idle = tree, idle
         self._walks: Counter[ast.AST] = Counter()
         self._walked: set[Function] = set()
         self._busy: set[Function] = set()
@@ -150,7 +150,7 @@ class Definitions(Statements):
             return self.call(self.own_attribute(call.site, function, "__call__"), call)
         if isinstance(function, Class):
             return self._construct(function, call)
-        is_new = function not in self._walked
+        is_new = function not in self._walked and function.node not in self._idle
         if not (is_new or function in self._busy or any(map(concerns_te, call.values))):
             return function.result
         if (
@@ -209,7 +209,7 @@ class Definitions(Statements):
         return UNKNOWN if result == Constant(None) else result
 
     def _walk_alone(self, function: Function) -> None:
-        if function in self._walked:
+        if function in self._walked or function.node in self._idle:
             return
         if function.name in self.skipped and function not in self.reached:
             return self.skip([function.node])

@@ -37,7 +37,7 @@ _ASKS_VERSION = re.compile(
 )
 _WRAPS = re.compile(
     r"(jax|flax|equinox)\b.*\.(filter_)?"
-    r"(jit|pjit|checkpoint|remat|vmap|pmap|grad|value_and_grad|shard_map|named_call|ToNNX)"
+    r"(jit|pjit|checkpoint|remat|vmap|pmap|grad|value_and_grad|shard_map|named_call)|.*\.ToNNX"
 )
 _MAKES_ARRAY = re.compile(r"(jax\.numpy|numpy)\.\w+|flax\.linen\.(make_\w+_mask|combine_masks)")
 _ONLY_LOOKS = ("builtins.", "typing.", "inspect.", "dataclasses.", "unittest.", "logging.")

@@ -23,20 +23,24 @@ Neighbours = Callable[[str], list[Trace]]
 """The traces of the audited file that a dotted name imports, with leading dots if relative."""
 
 
-def walk(tree: ast.Module, neighbours: Neighbours, left: int = api.EVERY_RELEASE) -> list[Trace]:
+def walk(
+    tree: ast.Module, neighbours: Neighbours, idle: set[ast.AST], left: int = api.EVERY_RELEASE
+) -> list[Trace]:
     """Traces that between them cover the releases in `left`."""
     traces = []
     while left:
-        release = api.Release(releases.oldest(left).bit_length() - 1)
-        traces.append(trace := _Module(release, tree, neighbours).walk())
-        trace.releases = release.alike & left
+        run = Recorder(api.Release(releases.oldest(left).bit_length() - 1), Scope(module=tree))
+        traces.append(trace := _Module(run, tree, idle, neighbours).walk())
+        trace.releases = run.release.alike & left
         left &= ~trace.releases
     return traces
 
 
 class _Module(Definitions):
-    def __init__(self, release: api.Release, tree: ast.Module, neighbours: Neighbours) -> None:
-        super().__init__(Recorder(release, Scope(module=tree)), tree)
+    def __init__(
+        self, run: Recorder, tree: ast.Module, idle: set[ast.AST], neighbours: Neighbours
+    ) -> None:
+        super().__init__(run, tree, idle)
         self._neighbours = neighbours
 
     def walk(self) -> Trace:

@@ -50,7 +50,8 @@ def has(run: Recorder, owner: Symbol | Instance, name: str) -> bool | None:
         return None
     if isinstance(owner, Symbol) and fact.kind in ("module", "enum", "class") and not fact.open:
         return None if name.startswith("_") and fact.kind != "module" else False
-    if isinstance(owner, Instance) and fact.kind != "enum" and name in _parameter_names(fact):
+    # An instance may be of a subclass, or have been given the attribute when it was made.
+    if isinstance(owner, Instance) and (fact.kind == "class" or name in _parameter_names(fact)):
         return None
     return False if any(map(api.having, release.places(owner.key, name))) else None
 

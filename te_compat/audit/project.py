@@ -10,7 +10,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from te_compat.audit import api, discovery, modules, parsing, releases, source, syntax
+from te_compat.audit import api, discovery, modules, parsing, releases, relevance, source, syntax
 from te_compat.audit.findings import FileVerdict, Question
 from te_compat.audit.parsing import UnreadableError
 from te_compat.audit.report import Report
@@ -18,7 +18,6 @@ from te_compat.audit.rules import SEVERITIES
 from te_compat.audit.trace import Trace
 from te_compat.errors import ArgumentError
 
-_MENTIONS_TE = re.compile(r"transformer[-_]engine|NVTE_|te_compat")
 _SETS_VARIABLE = re.compile(
     rb"""^[^#\n]*?\b(NVTE_\w+)["']?(?:[=:]|[ \t]+[="'\d]|\s+value:)""", re.M
 )
@@ -88,6 +87,7 @@ class _Project:
         self._texts: dict[Path, str] = {}
         self._importers: defaultdict[str, list[Path]] = defaultdict(list)
         self._exporters: defaultdict[str, set[Path]] = defaultdict(set)
+        self._exported: set[str] = set()
 
     def read(self, paths: list[Path]) -> None:
         for given in paths:
@@ -99,7 +99,7 @@ class _Project:
                 self._texts[path] = read.text
                 for word in syntax.imported_words(read.tree):
                     self._importers[word].append(path)
-                if _MENTIONS_TE.search(read.text):
+                if relevance.mentions_te(read.text):
                     self.sources[path] = read
 
     @contextlib.contextmanager
@@ -127,8 +127,9 @@ class _Project:
                     self.sources[path] = source.read(self._given[path])
                 tree = self.sources[path].tree
                 parsing.check_nesting(tree)
+                idle = relevance.idle_functions(tree, self._exported)
                 neighbours = functools.cache(functools.partial(self._imported, path))
-                self.traces[path] = modules.walk(tree, neighbours)
+                self.traces[path] = modules.walk(tree, neighbours, idle)
                 for user in self._users(path):
                     if user not in waiting and walks[user] < _MOST_WALKS:
                         queue.append(user)
@@ -141,6 +142,7 @@ class _Project:
             return
         stem = _module_path(path).name
         self._exporters[stem].add(path)
+        self._exported |= exported
         mentions = re.compile("|".join([r"import\s+\*", *(rf"\b{name}\b" for name in exported)]))
         relative = self._importers[""] if path.stem == "__init__" else []
         for user in [*self._importers[stem], *(x for x in relative if path.parent in x.parents)]:

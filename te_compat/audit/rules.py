@@ -167,7 +167,7 @@ RULES = {
     ),
     "erased-guard": Rule(
         "raises",
-        _fixed("{name} without a mesh resource erases the guard that the layers inside it need"),
+        _fixed("{name} without a mesh resource erases the guard, which any layer inside needs"),
         _fixed("Pass mesh_resource=MeshResource(...)."),
     ),
     "deprecated-name": Rule("deprecated", _fixed("{name} is deprecated"), _replace_name),

@@ -92,7 +92,7 @@ def test_generated_imports_and_calls_fail_where_the_real_signatures_refuse_them(
             exec(start + binding, {"x": 0, "signature": inspect.signature})
         except (ImportError, AttributeError, TypeError):
             refused.add(number)
-    (trace,) = modules.walk(ast.parse("\n".join(lines)), lambda name: [], 1 << release.index)
+    (trace,) = modules.walk(ast.parse("\n".join(lines)), lambda _: [], set(), 1 << release.index)
     flagged = {site.line for site in trace.failed}
     assert [lines[number - 1] for number in sorted(flagged ^ refused)] == []
     assert 100 < len(refused) < len(lines) - 100

@@ -76,6 +76,8 @@ def test_flagged(case):
         (fused(), "1.10", "2.9"),  # The third parameter gets a new name, and no more.
         (fused(softmax="attention.AttnSoftmaxType.VANILLA_SOFTMAX, "), None, None),
         (f"{DESCRIBE}(i, p)", "2.14", None),
+        (fused("None", "softmax, ", ", score_mod=f"), "2.17", None),
+        ("def f(x: te.quantize.ScaledTensor): x.dequantize()", "2.3", None),  # Subclasses have it.
         ("with te.autocast(), sharding.global_shard_guard(r): step()", None, None),
         ("import os; os.environ['NVTE_DEBUG'] = '1'", "1.10", None),
         ("import transformer_engine.pytorch as t; t.Anything(x=1)", "1.10", None),
