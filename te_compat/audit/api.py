@@ -84,6 +84,11 @@ class Release:
     def fact(self, key: str) -> Fact | None:
         return next(fact for releases, fact in _history(key) if self.is_among(releases))
 
+    def earlier_facts(self, key: str) -> list[Fact]:
+        """The newest first."""
+        history = reversed(_history(key))
+        return [fact for releases, fact in history if fact and releases < 1 << self.index]
+
     def member(self, key: str, name: str) -> str | None:
         """The key of an attribute of a module or class, inherited ones included."""
         return next((found for found in self.places(key, name) if self.fact(found)), None)

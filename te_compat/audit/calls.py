@@ -27,6 +27,19 @@ class Signature(NamedTuple):
     takes_any_position: bool
     takes_any_keyword: bool
 
+    @property
+    def required(self) -> list[str]:
+        return [name for name, default in self.defaults.items() if default is None]
+
+
+class _Shape(NamedTuple):
+    """A call, without its values."""
+
+    by_position: int
+    keywords: tuple[str, ...]
+    is_open: bool
+    declared: frozenset[str]
+
 
 @functools.cache
 def _signature(parameters: tuple[str, ...]) -> Signature:
@@ -56,13 +69,17 @@ def call_symbol(
     positional = call.positional[function.wants_self :]
     given = dict(zip(signature.positions, positional, strict=False))
     keywords = {name: value for name, value in call.keywords if name not in declared}
-    faults = _faults(signature, len(positional), given, keywords, call.is_open, declared)
+    shape = _Shape(len(positional), tuple(keywords), call.is_open, declared)
+    faults = _faults(signature, shape)
+    if faults:
+        faults = _insertions(run, key, signature, shape) or faults
     notes = [Note(site, rule, key, subject) for rule, subject in faults]
     given |= keywords
-    if failure := behaviour.failure(run, key, call, given, notes):
-        return run.raises(failure[0], *failure[1])
+    exception, notes = behaviour.failure(run, key, call, given, notes) or ("TypeError", notes)
     if notes:
-        return run.raises("TypeError", *notes)
+        run.raises(exception, *notes)
+        # What takes the result is judged on its own, as if this call had been mended.
+        return Instance(key) if fact.kind == "class" else FAILED if is_class else UNKNOWN
 
     run.passes(site)
     if call.is_open:
@@ -86,26 +103,37 @@ def call_symbol(
     return special or (Instance(key, made_with) if is_class else UNKNOWN)
 
 
-def _faults(
-    signature: Signature,
-    count: int,
-    by_position: dict[str, Value],
-    keywords: dict[str, Value],
-    is_open: bool,
-    declared: frozenset[str],
-) -> list[tuple[str, str]]:
-    faults = [("repeated-argument", name) for name in keywords if name in by_position]
+def _faults(signature: Signature, shape: _Shape) -> list[tuple[str, str]]:
+    """The rule and the subject of each."""
+    by_position = signature.positions[: shape.by_position]
+    unknown = [name for name in shape.keywords if name not in signature.defaults]
+    faults = [("repeated-argument", name) for name in shape.keywords if name in by_position]
     if not signature.takes_any_keyword:
-        faults += [("unknown-argument", x) for x in keywords if x not in signature.defaults]
-    if count > len(signature.positions) + len(declared) and not signature.takes_any_position:
+        faults += [("unknown-argument", name) for name in unknown]
+    most = len(signature.positions) + len(shape.declared)
+    if shape.by_position > most and not signature.takes_any_position:
         faults.append(("extra-positional", str(len(signature.positions))))
-    if not is_open:
+    if not shape.is_open:
         # An argument under its other name is one fault, not two.
-        renamed = {behaviour.other_name(x) for x in keywords if x not in signature.defaults}
-        covered = {*by_position, *keywords, *declared, *renamed}
-        required = (name for name, default in signature.defaults.items() if default is None)
-        faults += [("missing-argument", name) for name in required if name not in covered]
+        renamed = map(behaviour.other_name, unknown)
+        covered = {*by_position, *shape.keywords, *shape.declared, *renamed}
+        faults += [("missing-argument", x) for x in signature.required if x not in covered]
     return faults
+
+
+def _insertions(
+    run: Recorder, key: str, signature: Signature, shape: _Shape
+) -> list[tuple[str, str]]:
+    """The new parameters among a call's positions. Python would miss the last ones instead."""
+    for fact in run.release.earlier_facts(key):
+        earlier = _signature(tuple(fact.parameters or ()))
+        if not _faults(earlier, shape):
+            known = {*earlier.defaults, *map(behaviour.other_name, earlier.defaults)}
+            new = [name for name in signature.required if name not in known]
+            if not set(new).isdisjoint(signature.positions[: shape.by_position]):
+                return [("missing-argument", name) for name in new]
+            break
+    return []
 
 
 def call_instance(run: Recorder, instance: Instance, call: Call, method: str = "__call__") -> Value:

@@ -81,9 +81,12 @@ FORMATS: dict[str, Callable[[Report], str]] = {
 
 
 def _sentences(finding: Finding) -> list[str]:
+    works, breaks = "Works", "breaks"
+    if finding.severity == "deprecated":
+        works, breaks = "Works without that", "deprecated"
     return [
         f"{finding.message}.",
-        f"Works on {releases.describe(finding.works_on)}; breaks at {finding.first_broken}.",
+        f"{works} on {releases.describe(finding.works_on)}; {breaks} at {finding.first_broken}.",
         f"Edit: {finding.edit}",
     ]
 
@@ -109,7 +112,7 @@ def _summary(report: Report) -> Iterator[str]:
     yield (
         f"{_count(len(report.findings), 'finding')}{f' ({kinds})' if kinds else ''} {start} to "
         f"TransformerEngine {report.end}, {len(report.unchecked)} unchecked. "
-        f"Read {_count(report.files, 'file')}, of which {report.files_using_te} reach its JAX side."
+        f"Read {_count(report.files, 'file')}, {report.files_using_te} using its JAX side."
     )
     if report.files:
         subject = "What could be checked" if report.unchecked or report.errors else "The whole tree"

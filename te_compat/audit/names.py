@@ -46,6 +46,8 @@ def has(run: Recorder, owner: Symbol | Instance, name: str) -> bool | None:
     if release.member(owner.key, name):
         return True
     fact = release.fact(owner.key)
+    if name == "__version__":
+        return False
     if not fact or name.startswith("__"):
         return None
     if isinstance(owner, Symbol) and fact.kind in ("module", "enum", "class") and not fact.open:
@@ -68,9 +70,11 @@ def attribute(
     exception: str = "AttributeError",
 ) -> Value:
     key = run.release.member(owner.key, name)
+    if key is None and has(run, owner, name) is False:
+        failed = run.raises(exception, Note(site, "missing-name", owner.key, name))
+        # Only the top-level package has a version. The check that uses it is read as it is meant.
+        return of_package(run, site, name) if name == "__version__" else failed
     if key is None:
-        if has(run, owner, name) is False:
-            return run.raises(exception, Note(site, "missing-name", owner.key, name))
         return _inherited(run, owner, name)
     run.passes(site)
     fact = run.release.fact(key)

@@ -1,10 +1,12 @@
 """Turning text into a syntax tree, or into a reason why that cannot be done."""
 
 import ast
+import symtable
 import sys
 import warnings
 
 MAX_NESTING = 200
+_SAFE_LENGTH = 20_000
 _TOO_DEEP = f"is nested more than {MAX_NESTING} levels deep; split the longest expression or chain"
 
 
@@ -19,6 +21,9 @@ def parse(text: str) -> ast.Module:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # Bad escapes and the like are not our concern.
+            if sys.version_info < (3, 11) and len(text) > _SAFE_LENGTH:
+                # There `ast.parse` overflows the stack on a long chain, where this raises.
+                symtable.symtable(text, "", "exec")
             return ast.parse(text)
     except (RecursionError, MemoryError):
         raise UnreadableError(_TOO_DEEP) from None

@@ -40,6 +40,7 @@ _SUCCESSORS = {
     "fp8_autocast": "Use autocast, and pass fp8_recipe as recipe.",
     "fused_attn_thd": "Use te_compat.fused_attention, or fused_attn with a SequenceDescriptor.",
     "is_fp8_available": "Use is_scaling_mode_supported.",
+    "__version__": "Use transformer_engine.__version__.",
     "ShardingResource": "Use MeshResource.",
     "ShardingType": "Name the mesh axes in a MeshResource instead.",
     "MajorShardingType": "Name the mesh axes in a MeshResource instead.",
@@ -92,9 +93,9 @@ def _add_argument(case: Case) -> str:
     if "is_thd" in case.subjects:
         return _DESCRIPTOR
     values = {"softmax_type": "AttnSoftmaxType.VANILLA_SOFTMAX"}
-    added = ", ".join(f"{name}={values.get(name, '...')}" for name in case.subjects)
+    added = ", ".join(f"{name}={values.get(name, '<value>')}" for name in case.subjects)
     portable = ", or call te_compat.fused_attention" * case.name.startswith("fused_attn")
-    return f"Pass {added}{portable}."
+    return f"Add {added} and pass what follows by keyword{portable}."
 
 
 def _changes(case: Case, form: str) -> str:

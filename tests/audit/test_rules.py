@@ -36,6 +36,9 @@ CASES = [
     ("unknown-argument", "te.autocast(fp8_recipe=r, mesh_resource=m)", (), "2.21.0", "no known release", "fp8_recipe as recipe"),
     ("missing-argument", fused(), (), "2.10.0", "1.10.0 to 2.9.0", "VANILLA_SOFTMAX"),
     ("missing-argument", f"{DESCRIBE}(i, p)", (), "2.12.0", "2.1.0 to 2.11.0, 2.14.0 to 2.21.0", "segment_descriptor"),
+    ("missing-argument", "attention.fused_attn(q, b, d, s, bt, mt, l, 1.0, 0.0, True)", (), "2.10.0", "1.10.0 to 2.9.0", "Add softmax_type="),
+    ("missing-argument", "attention.reorder_causal_load_balancing(x, 2, f)", (), "2.2.0", "1.11.0 to 2.1.0", "seq_dim=<value>, strategy=<value>"),
+    ("missing-name", "te.__version__", (), "2.21.0", "no known release", "transformer_engine.__version__"),
     ("repeated-argument", "te.MeshResource(a, dp_resource=b)", ("2.5",), "2.5.0", "no known release", "keyword"),
     ("extra-positional", "te.MeshResource(a, b, c, d, e)", ("1.10", "2.7"), "1.10.0", "1.11.0 to 2.21.0", "keyword"),
     ("segment-pos-none", f"{DESCRIBE}(segment_ids=i, segment_pos=None)", (), "2.12.0", "2.1.0 to 2.11.0", "segment_descriptor"),
@@ -91,6 +94,11 @@ def test_without_from_a_use_is_judged_from_where_its_file_first_imports():
     code = "flax.LayerNormMLP()"
     assert report_of(code).findings
     left_alone("from transformer_engine.jax.attention import AttnSoftmaxType\n" + code)
+
+
+def test_a_call_that_fails_does_not_take_the_guard_with_it():
+    code = f"with sharding.global_shard_guard(te.MeshResource(tpsp_resource=a)): step()\n{fused()}"
+    flagged(code, "unknown-argument", "2.7.0", "2.7", "2.9", settled=False)
 
 
 def test_with_from_a_use_that_is_too_new_is_flagged():
