@@ -13,7 +13,7 @@ sys.path.insert(0, str(Path(__file__).parent))
 
 from matrix import ROOT, environments, new_releases
 from matrix.mutations import MUTATIONS, is_caught
-from matrix.releases import BUILDS, BY_VERSION, JAX_0_4, NEWEST, RELEASES, Stack
+from matrix.releases import BUILDS, BY_VERSION, JAX_0_4, NEWEST, RELEASES, THOROUGH, Stack
 
 nox.options.sessions = ["lint", "matrix"]
 nox.options.default_venv_backend = "none"  # Most sessions share the environments of their stack.
@@ -95,10 +95,9 @@ def core(session, stack):
 @each_release(RELEASES)
 def te(session, release):
     """The release's own Python over the modelled kernel."""
-    arguments = recording(session, "cpu", release.version)
-    pytest(
-        session, release.stack, "-m", "te", *arguments, wheel=environments.wheel(release.version)
-    )
+    marks = "te" if release.version in THOROUGH else "te and not thorough"
+    arguments = "-m", marks, *recording(session, "cpu", release.version)
+    pytest(session, release.stack, *arguments, wheel=environments.wheel(release.version))
 
 
 @nox.session

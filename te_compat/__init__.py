@@ -1,7 +1,7 @@
 """Packed attention with one signature and one right result on every TransformerEngine release.
 
-The names in ``__all__`` are the public interface; every submodule is private. They load on first
-use, so importing this package imports neither JAX nor TransformerEngine.
+The names in ``__all__`` and `te_compat.flax.DotProductAttention` are the public interface; the rest
+is private. They load on first use, so importing this package imports neither JAX nor TE.
 """
 
 from importlib import import_module as _import_module
@@ -20,6 +20,7 @@ __version__ = "0.1.0"
 __all__ = [
     "ArgumentError",
     "ArgumentTypeError",
+    "ContextParallel",
     "SegmentError",
     "TECompatError",
     "UnsupportedError",
@@ -30,6 +31,7 @@ __all__ = [
 ]
 
 _LAZY = {
+    "ContextParallel": "context_parallel",
     "check_segments": "segments.check",
     "detect": "installation",
     "fused_attention": "attention",
@@ -38,6 +40,7 @@ _LAZY = {
 
 if TYPE_CHECKING:
     from te_compat.attention import fused_attention
+    from te_compat.context_parallel import ContextParallel
     from te_compat.descriptor import segment_descriptor
     from te_compat.installation import detect
     from te_compat.segments.check import check_segments

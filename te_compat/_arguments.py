@@ -53,6 +53,7 @@ def read_options(
     local_window_size: Any,
     scale: Any,
     dropout_rate: float,
+    checkpoint_name: str,
     sides_align: bool,
 ) -> Options:
     """With `sides_align`, every document has as many keys as queries."""
@@ -71,6 +72,7 @@ def read_options(
         bottom_right=alignment == "bottom_right" and banded and not sides_align,
         scale=operands.query.shape[3] ** -0.5 if scale is None else _scalars.real("scale", scale),
         dropout_rate=dropout_rate,
+        checkpoint_name=checkpoint_name,
     )
 
 

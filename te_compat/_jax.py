@@ -25,6 +25,31 @@ enable_x64 = _find("jax:enable_x64", "jax.experimental:enable_x64")
 _typeof = _find("jax:typeof")
 _auto_axes = _find("jax.sharding:auto_axes", "jax.experimental.shard:auto_axes")
 _use_abstract_mesh = _find("jax.sharding:use_abstract_mesh", "jax._src.mesh:use_abstract_mesh")
+_get_abstract_mesh = _find("jax.sharding:get_abstract_mesh")
+_thread_resources = _find("jax._src.mesh:thread_resources")
+
+
+def mesh_of(array: Any) -> Any:
+    """The mesh that `array` lies on, else that of ``jax.set_mesh`` or ``with mesh``, else None."""
+    meshes = []
+    if isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer):
+        meshes.append(getattr(array.sharding, "mesh", None))
+    elif isinstance(array, jax.Array) and _typeof is not None:
+        meshes.append(_typeof(array).sharding.mesh)
+    if _get_abstract_mesh is not None:
+        meshes.append(_get_abstract_mesh())
+    if _thread_resources is not None:
+        meshes.append(_thread_resources.env.physical_mesh)
+    return next((mesh for mesh in meshes if getattr(mesh, "axis_names", ())), None)
+
+
+def is_mapped_over(axis: str) -> bool:
+    """Whether a ``shard_map`` or the like has already cut arrays along this axis."""
+    try:
+        jax.lax.psum(1, axis)
+    except NameError:
+        return False
+    return True
 
 
 def no_abstract_mesh() -> contextlib.AbstractContextManager[Any]:

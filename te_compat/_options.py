@@ -31,3 +31,5 @@ class Options:
     """The diagonal ends at a document's last key. False wherever that changes nothing."""
     scale: float
     dropout_rate: float
+    checkpoint_name: str
+    """What remat policies call the arrays that the backward pass needs."""

@@ -5,8 +5,9 @@ from typing import Any, Literal
 import jax
 from jax.typing import ArrayLike
 
-from te_compat import _arguments, _jax, _scalars, portable
+from te_compat import _arguments, _jax, _scalars, _spreading, portable
 from te_compat._options import Operands
+from te_compat.context_parallel import ContextParallel, _read_context_parallel
 from te_compat.engine import attention as engine
 from te_compat.segments.lengths import Lengths
 from te_compat.segments.sources import Source, read_source
@@ -28,6 +29,7 @@ def fused_attention(
     sinks: ArrayLike | None = None,
     dropout_rate: float = 0.0,
     dropout_key: ArrayLike | None = None,
+    context_parallel: ContextParallel | None = None,
     implementation: Literal["te", "xla"] | None = None,
 ) -> jax.Array:
     """Attention within each document of a packed batch.
@@ -55,6 +57,8 @@ def fused_attention(
         sinks: ``[heads]`` logits; ``exp(sink)`` joins the softmax's denominator.
         dropout_rate: The share of attention weights to drop.
         dropout_key: A typed or raw JAX key; needed if `dropout_rate` is not 0.
+        context_parallel: Shards the tokens over a mesh axis. Query, key, value, the output and a
+            descriptor's ids are in its order; plain ids, like lengths, in their original order.
         implementation: ``"te"`` runs TransformerEngine's fused kernel or raises. ``"xla"`` is
             plain JAX. None is ``"te"`` if JAX's default backend is a GPU, else ``"xla"``.
 
@@ -67,6 +71,30 @@ def fused_attention(
         UnsupportedError: TransformerEngine, cuDNN or the GPU cannot compute this call right.
         ArgumentError: An argument has the wrong type, shape or value.
     """
+    return _named_attention(**locals(), checkpoint_name="context")  # TransformerEngine's name.
+
+
+def _named_attention(
+    query: Any,
+    key: Any,
+    value: Any,
+    segments: Any,
+    *,
+    max_segments_per_seq: Any,
+    is_causal: Any,
+    causal_alignment: Any,
+    local_window_size: Any,
+    scale: Any,
+    bias: Any,
+    sinks: Any,
+    dropout_rate: Any,
+    dropout_key: Any,
+    context_parallel: Any,
+    implementation: Any,
+    checkpoint_name: str,
+    pad_id: Any = 0,
+) -> jax.Array:
+    """`fused_attention`, with the name under which remat policies find what it keeps."""
     if implementation is None:
         implementation = "te" if jax.default_backend() == "gpu" else "xla"
     _scalars.choice("implementation", implementation, "te", "xla")
@@ -75,8 +103,12 @@ def fused_attention(
     dropout_rate = _arguments.read_dropout_rate(dropout_rate)
     operands = _arguments.read_operands(query, key, value, bias, sinks, dropout_key, dropout_rate)
     (batch, q_length), kv_length = operands.query.shape[:2], operands.key.shape[1]
+    spread = _read_context_parallel(context_parallel)
+    order = spread._order if spread else None
+    if spread:
+        _spreading.check(spread, operands)
     source = None if segments is None else read_source(segments, pad_id, batch, q_length, kv_length)
-    aligned = q_length == kv_length if source is None else source.is_self_attention
+    aligned = q_length == kv_length if source is None or spread else source.is_self_attention
     right_padded = isinstance(source, Lengths) and source.starts is None
     options = _arguments.read_options(
         operands,
@@ -85,16 +117,24 @@ def fused_attention(
         local_window_size=local_window_size,
         scale=scale,
         dropout_rate=dropout_rate,
+        checkpoint_name=checkpoint_name,
         sides_align=aligned,
     )
 
     def attend(arguments: tuple[Operands, Source | None]) -> jax.Array:
         operands, source = arguments
-        spans = None if source is None else source.spans(pad_id, limit)
+        spans = None if source is None else source.spans(pad_id, limit, order)
         if implementation == "xla":
-            return portable.attend(operands, spans, options)
+            return portable.attend(operands, spans, options, order)
         return engine.attend(
-            operands, spans, options, aligned=aligned, right_padded=right_padded, limit=limit
+            _spreading.sharded(spread, operands) if spread else operands,
+            spans,
+            options,
+            aligned=aligned,
+            right_padded=right_padded,
+            limit=limit,
+            order=order,
+            gathers=spread is not None and spread.strategy == "all_gather",
         )
 
     output: jax.Array = _jax.with_auto_axes(attend, (operands, source), like=operands.query)

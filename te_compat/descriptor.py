@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from te_compat import _jax, _scalars
+from te_compat.context_parallel import ContextParallel, _read_context_parallel
 from te_compat.engine import descriptor as engine
 from te_compat.errors import ArgumentError
 from te_compat.segments.arrays import Array
@@ -31,6 +32,7 @@ def segment_descriptor(
     max_segments_per_seq: int | None = None,
     pad_id: int = 0,
     layout: Literal["thd", "bshd"] = "thd",
+    context_parallel: ContextParallel | None = None,
 ) -> Any:
     """``SequenceDescriptor.from_segment_ids_and_pos`` with one signature on every release.
 
@@ -39,8 +41,8 @@ def segment_descriptor(
 
     This mends the call and the ids, and no more. TE's object carries no limit and no layout, so
     give TE's layer matching ones, and ids sharded like the query. TE's own faults remain, such as
-    those of its cross-attention by ids. A traced bad row becomes all padding, unreported:
-    `check_segments` and `fused_attention` are the loud ways.
+    those of its cross-attention by ids and of its ring attention. A traced bad row becomes all
+    padding, unreported: `check_segments` and `fused_attention` are the loud ways.
 
     Args:
         segment_ids: ``[batch, length]`` ids, in which a document is a run of equal ids, or a
@@ -51,6 +53,8 @@ def segment_descriptor(
         max_segments_per_seq: The limit that TE's layer is given; a row with more is bad.
         pad_id: The id of padding. Negative ids are always padding.
         layout: ``"thd"`` for packed rows; ``"bshd"`` for one right-padded document a row.
+        context_parallel: The result is in its order. Without positions the ids come in their
+            original order; with positions, both come already reordered.
 
     Returns:
         TE's ``SequenceDescriptor``. Where none can be imported (TE 1.x, no TE or a broken one), a
@@ -63,11 +67,19 @@ def segment_descriptor(
     limit = _scalars.segment_limit(max_segments_per_seq)
     pad_id = _scalars.integer("pad_id", pad_id)
     packed = _scalars.choice("layout", layout, "thd", "bshd") == "thd"
+    spread = _read_context_parallel(context_parallel)
+    if spread and spread.load_balanced and spread.layout != layout:
+        raise ArgumentError(
+            f"layout is {layout!r}, but context_parallel has the order of {spread.layout!r}, which "
+            "TransformerEngine would misread. Give both one layout; or pass plain ids to "
+            "fused_attention, which takes either order."
+        )
+    order = spread._order if spread else None
     sides = read_sides("segment_ids", segment_ids)
     given = None if segment_pos is None else _read_positions(segment_pos, sides)
 
     def mend(arguments: Any) -> tuple[list[Array], list[Array]]:
-        return renumber(*arguments, pad_id=pad_id, limit=limit, unpacked=not packed)
+        return renumber(*arguments, pad_id=pad_id, limit=limit, unpacked=not packed, order=order)
 
     ids, positions = _jax.with_auto_axes(mend, (sides, given), like=(list(sides), list(sides)))
     ids_pair, positions_pair = _pair(ids, segment_ids), _pair(positions, segment_ids)

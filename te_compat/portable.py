@@ -11,10 +11,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 from jax.custom_batching import custom_vmap
 
 from te_compat import _jax
 from te_compat._options import Operands, Options
+from te_compat.segments.orders import Order
 from te_compat.segments.spans import Spans, whole_rows
 
 _BLOCK = 256
@@ -34,8 +36,14 @@ class _Blocks(NamedTuple):
     stop: jax.Array  # ibq: one past the last
 
 
-@partial(jax.jit, static_argnames="options")
-def attend(operands: Operands, spans: Spans | None, options: Options) -> jax.Array:
+@partial(jax.jit, static_argnames=("options", "order"))
+def attend(
+    operands: Operands, spans: Spans | None, options: Options, order: Order | None
+) -> jax.Array:
+    if order:  # Context parallelism gives the same result here, and saves no memory.
+        query, key, value = map(order.restore, operands[:3])
+        operands = operands._replace(query=query, key=key, value=value)
+        return order.reorder(attend(operands, spans, options, None))
     batch, q_length, heads, _ = operands.query.shape
     if spans is None:
         spans = jax.tree.map(jnp.asarray, whole_rows(batch, q_length, operands.key.shape[1]))
@@ -172,6 +180,7 @@ def _forward(blocks: _Blocks, options: Options) -> tuple[jax.Array, Any]:
         return output / total[..., None], jnp.stack([peak, jnp.log(total)])
 
     output, stats = lax.map(query_block, jnp.arange(len(blocks.query), dtype=jnp.int32))
+    output, stats = (checkpoint_name(x, options.checkpoint_name) for x in (output, stats))
     return output, (blocks, output, stats)
 
 

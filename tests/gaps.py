@@ -92,6 +92,13 @@ GAPS = (
         "bottom-right",
     ),
     Gap("sizes", "Unequal head sizes came with 2.5", "unequal", _before("2.5"), "head sizes"),
+    Gap(
+        "spread",
+        "Context parallelism needs statistics by token, which came with 1.13",
+        "spread",
+        _before("1.13"),
+        "context parallelism",
+    ),
     Gap("gqa", "Packed GQA and MQA came with 1.13", "packed gqa", _before("1.13"), "key heads"),
 )
 

@@ -3,7 +3,6 @@
 import contextlib
 import inspect
 import re
-import warnings
 
 import jax
 import numpy as np
@@ -13,17 +12,15 @@ from jax.sharding import PartitionSpec as P
 
 from tests import checks, gaps, raw_te
 from tests.checks import Shape
+from tests.meshes import legacy_context, modern_context, on_a_mesh
 from tests.test_transformations import assert_dropped, dropout_problem
+
+pytestmark = on_a_mesh
 
 OPTIONS = dict(is_causal=True, max_segments_per_seq=3)
 PACKED = Shape(batch=4, q_length=16, qk_dim=8)
 IDS = checks.random_ids(np.random.default_rng(1), PACKED, 3)
 ALIKE = P(("x", "y"), None, "z")
-
-
-@pytest.fixture(params=["xla", pytest.param("te", marks=[pytest.mark.te, pytest.mark.modelled])])
-def implementation(request):
-    return request.param
 
 
 def make_mesh(shape=(2, 2, 2), **options):
@@ -34,22 +31,6 @@ def place(operands, mesh, **specs):
     return {
         k: jax.device_put(x, NamedSharding(mesh, specs.get(k, P()))) for k, x in operands.items()
     }
-
-
-@contextlib.contextmanager
-def legacy_context(mesh):
-    with contextlib.ExitStack() as stack:
-        with warnings.catch_warnings():
-            # JAX 0.12 deprecates this context, which training stacks still use.
-            warnings.filterwarnings("ignore", "`with mesh:`", DeprecationWarning)
-            stack.enter_context(mesh)
-        yield
-
-
-def modern_context(mesh):
-    """`jax.set_mesh`, its forerunner, or before both the only context that there was."""
-    setter = getattr(jax, "set_mesh", None) or getattr(jax.sharding, "use_mesh", legacy_context)
-    return setter(mesh)
 
 
 def check(implementation, operands, ids, d_output, uses="", **options):

@@ -10,11 +10,13 @@ from jax.ad_checkpoint import checkpoint_name
 
 from te_compat import _jax
 from te_compat._options import Operands, Options
-from te_compat.engine import batching, shard, support
+from te_compat.engine import batching, ranks, shard, support
+from te_compat.engine.isolation import isolated
 from te_compat.engine.kernel import Arrays
 from te_compat.engine.problem import Problem
 from te_compat.engine.saving import saved
 from te_compat.segments.arrays import on_host
+from te_compat.segments.orders import Order
 from te_compat.segments.spans import Spans, whole_rows
 
 # With one slot, statistics laid out by slot have the same shape as those laid out by token.
@@ -29,6 +31,8 @@ def attend(
     aligned: bool,
     right_padded: bool,
     limit: int | None,
+    order: Order | None,
+    gathers: bool,
 ) -> jax.Array:
     support.require_installation()
     batch, q_length, heads, qk_dim = operands.query.shape
@@ -38,7 +42,9 @@ def attend(
         options.bottom_right or options.left is not None or bool(options.right)
     )
     layout: Literal["packed", "padded", "full"]
-    if spans is not None:
+    if order is not None:
+        layout = "packed"
+    elif spans is not None:
         layout = "padded" if right_padded and not uneven else "packed"
     elif uneven and q_length > kv_length:
         layout = "packed"
@@ -66,6 +72,8 @@ def attend(
         v_dim=v_dim,
         has_bias=operands.bias is not None,
         has_sinks=operands.sinks is not None,
+        order=order,
+        gathers=gathers,
     )
     return _attend(operands, spans, problem)
 
@@ -87,7 +95,12 @@ def _attend(operands: Operands, spans: Spans | None, problem: Problem) -> jax.Ar
         # A seed for each row and head; a shard takes its first, so shards draw different masks.
         root = jax.random.wrap_key_data(seed, impl="threefry2x32")
         fixed["seed"] = jax.random.bits(root, (problem.batch, problem.heads, 2), jnp.uint32)
-    return _differentiable(problem, *_jax.vary_together((varied, fixed)))
+    if problem.order is not None:
+        split = problem.batch, problem.order.ranks
+        varied = {name: x.reshape(*split, -1, *x.shape[2:]) for name, x in varied.items()}
+        fixed["rank"] = jax.lax.broadcasted_iota(jnp.int32, split, 1)
+    output = _differentiable(problem, *_jax.vary_together((varied, fixed)))
+    return output.reshape(*query.shape[:3], -1)
 
 
 def _cast_bias(bias: jax.Array, dtype: Any) -> jax.Array:
@@ -111,32 +124,35 @@ def _span_arrays(spans: Spans, problem: Problem) -> Arrays:
     return arrays if spans.marks is None else arrays | {"marks": spans.marks}
 
 
-def _run(function: Any, problem: Problem, arrays: Arrays) -> Arrays:
+def _run(problem: Problem, arrays: Arrays, *, backward: bool) -> Arrays:
     with support.explaining(problem):
-        return batching.run(partial(function, problem), shard.axes(problem, arrays), arrays)
+        if problem.order is not None:
+            on_ranks = partial(ranks.backward if backward else ranks.forward, problem)
+            return batching.run(on_ranks, ranks.AXES, arrays)
+        on_shard = partial(shard.backward if backward else shard.forward, problem)
+        return batching.run(lambda x, _: isolated(on_shard, x), shard.axes(problem, arrays), arrays)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _differentiable(problem: Problem, varied: Arrays, fixed: Arrays) -> jax.Array:
     support.require(problem)
-    return _run(shard.forward, problem, varied | fixed)["output"]
+    return _run(problem, varied | fixed, backward=False)["output"]
 
 
 def _forward(problem: Problem, varied: Arrays, fixed: Arrays) -> tuple[jax.Array, Arrays]:
     problem = replace(problem, backward=True)
     support.require(problem)
-    results = _run(shard.forward, problem, varied | fixed)
-    # TransformerEngine's name for these, which remat policies refer to.
-    results = {name: checkpoint_name(array, "context") for name, array in results.items()}
+    results = _run(problem, varied | fixed, backward=False)
+    results = {n: checkpoint_name(x, problem.options.checkpoint_name) for n, x in results.items()}
     if problem.options.dropout_rate:
         results = {name: saved(array) for name, array in results.items()}
-    spans = {name: array for name, array in fixed.items() if name in shard.SPANS}
+    spans = {name: array for name, array in fixed.items() if name in (*shard.SPANS, "rank")}
     return results["output"], varied | spans | results
 
 
 def _backward(problem: Problem, kept: Arrays, d_output: jax.Array) -> tuple[Arrays, None]:
     arrays = kept | {"d_output": d_output}
-    return _run(shard.backward, replace(problem, backward=True), arrays), None
+    return _run(replace(problem, backward=True), arrays, backward=True), None
 
 
 _differentiable.defvjp(_forward, _backward)

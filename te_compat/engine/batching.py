@@ -1,6 +1,5 @@
 """``vmap`` over the kernel, which has no batching rule for packed input."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -8,21 +7,20 @@ import jax
 import jax.numpy as jnp
 from jax.custom_batching import custom_vmap
 
-from te_compat.engine.isolation import isolated
 from te_compat.engine.kernel import Arrays
-from te_compat.engine.partitioning import Axes, partitioned
+from te_compat.engine.partitioning import Axes, OnShard, partitioned
 from te_compat.engine.shard import ACROSS_ROWS
 
 
-def run(function: Callable[[Arrays], Arrays], axes: Axes, arrays: Arrays) -> Arrays:
-    """``function(arrays)`` under any sharding and any nesting of ``vmap``.
+def run(function: OnShard, axes: Axes, arrays: Arrays) -> Arrays:
+    """`function` under any sharding and any nesting of ``vmap``.
 
     A mapped axis is dealt with on the shard, so it can be sharded like the batch.
     """
 
     @custom_vmap
     def call(arrays: Arrays) -> Arrays:
-        return partitioned(lambda shard: isolated(function, shard), axes, arrays)
+        return partitioned(function, axes, arrays)
 
     @call.def_vmap
     def call_mapped(size: int, batched: Any, arrays: Arrays) -> tuple[Arrays, dict[str, bool]]:
@@ -38,8 +36,12 @@ def run(function: Callable[[Arrays], Arrays], axes: Axes, arrays: Arrays) -> Arr
     return dict(call(arrays))
 
 
-def _mapped(function: Callable[[Arrays], Arrays], arrays: Arrays) -> Arrays:
+def _mapped(on_shard: OnShard, arrays: Arrays, over: tuple[str, ...]) -> Arrays:
     """The mapped axis joins the batch if it can; else the kernel runs once for each example."""
+
+    def function(arrays: Arrays) -> Arrays:
+        return on_shard(arrays, over)
+
     example = {name: jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for name, x in arrays.items()}
     if ACROSS_ROWS & {*arrays, *jax.eval_shape(function, example)}:
         return dict(jax.lax.map(function, arrays))

@@ -7,9 +7,11 @@ we call the two functions beneath it, and do the partitioning and differentiatio
 
 import contextlib
 import enum
+import math
 import warnings
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -60,7 +62,7 @@ def neutral_context() -> Iterator[None]:
 
 def unused_words(shape: tuple[int, ...]) -> jax.Array:
     """Random state for a call without dropout. XLA would launch a kernel to fill in zeros."""
-    return jnp.asarray(np.arange(np.prod(shape), 0, -1, np.uint32).reshape(shape))
+    return jnp.asarray(np.arange(math.prod(shape), 0, -1, dtype=np.uint32).reshape(shape))
 
 
 def forward(problem: Problem, arrays: Arrays) -> tuple[jax.Array, jax.Array, jax.Array]:
@@ -69,6 +71,19 @@ def forward(problem: Problem, arrays: Arrays) -> tuple[jax.Array, jax.Array, jax
     seed = arrays.get("seed", unused_words((2,)))
     output, stats, state, *_ = signatures.call(function, seed=seed, **_arguments(problem, arrays))
     return output, stats, state
+
+
+def stats_shape(problem: Problem) -> tuple[int, ...]:
+    """The shape that the release declares for the statistics of one packed row."""
+    shapes = {
+        "query": (problem.q_length, problem.heads, problem.qk_dim),
+        "key": (problem.kv_length, problem.kv_heads, problem.qk_dim),
+        "value": (problem.kv_length, problem.kv_heads, problem.v_dim),
+    }
+    arrays = {name: jax.ShapeDtypeStruct((1, *x), problem.dtype) for name, x in shapes.items()}
+    arrays |= dict.fromkeys(("q_start", "q_length"), jax.ShapeDtypeStruct((1, 2), jnp.int32))
+    with neutral_context():
+        return jax.eval_shape(partial(forward, replace(problem, has_sinks=False)), arrays)[1].shape
 
 
 def backward(problem: Problem, arrays: Arrays) -> Arrays:

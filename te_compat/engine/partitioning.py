@@ -13,13 +13,16 @@ import numpy as np
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from te_compat import _jax
 from te_compat.engine import signatures
 from te_compat.engine.kernel import Arrays
 
-BATCH, HEADS, KV_HEADS = "batch", "heads", "kv_heads"
+BATCH, RANKS, HEADS, KV_HEADS = "batch", "ranks", "heads", "kv_heads"
 
 Axes = dict[str, tuple[str | None, ...]]
 """For each array's name, what its axes are. An axis labelled None is never sharded."""
+OnShard = Callable[[Arrays, tuple[str, ...]], Arrays]
+"""Takes a shard's arrays, and the mesh axes that the ranks of context parallelism lie along."""
 
 
 class _Placement(NamedTuple):
@@ -42,8 +45,8 @@ class _Placement(NamedTuple):
         return tuple(sorted({axis for axes in self.split.values() for axis in axes} - own))
 
 
-def partitioned(function: Callable[[Arrays], Arrays], axes: Axes, arrays: Arrays) -> Arrays:
-    """``function(arrays)``, shard by shard. A result that lacks a sharded axis is summed."""
+def partitioned(function: OnShard, axes: Axes, arrays: Arrays) -> Arrays:
+    """`function`, shard by shard. A result that lacks a sharded axis is summed."""
 
     # The operands go in as positional arguments: older JAX flattens anything else on the way.
     names = sorted(arrays)
@@ -54,7 +57,7 @@ def partitioned(function: Callable[[Arrays], Arrays], axes: Axes, arrays: Arrays
         return dict(zip(names, values, strict=True))
 
     def whole(*values: jax.Array) -> Arrays:
-        parts = function(named(values))
+        parts = function(named(values), ())
         results[:] = sorted(parts)
         return parts
 
@@ -65,7 +68,8 @@ def partitioned(function: Callable[[Arrays], Arrays], axes: Axes, arrays: Arrays
         placement = _place(axes, named(operands))
 
         def on_shard(*values: jax.Array) -> Arrays:
-            parts = function(named(values))
+            with _jax.no_abstract_mesh():  # The compiler calls this inside the caller's context.
+                parts = function(named(values), placement.split.get(RANKS, ()))
             return {name: _sum(x, placement.summed_over(axes[name])) for name, x in parts.items()}
 
         inputs = tuple(placement.shardings(axes, names).values())
@@ -115,6 +119,14 @@ def _place(axes: Axes, operands: Any) -> _Placement:
         for label, size, names in zip(labels, query.shape, mesh_axes, strict=True)
         if label
     }
+    if ranks := split.get(RANKS):
+        # One rank a device, or all on each. Collectives count devices in the mesh's order.
+        in_order = ranks == tuple(name for name in mesh.axis_names if name in ranks)
+        if (
+            not in_order
+            or math.prod(mesh.shape[n] for n in ranks) < query.shape[labels.index(RANKS)]
+        ):
+            split[RANKS] = ()
     kv_heads = operands["key"].shape[-2]
     split[KV_HEADS] = dividing(kv_heads, split[HEADS])
     # Query heads can be cut finer than key heads only once a shard has a single key head.

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from te_compat._options import Options
 from te_compat.engine import loading
+from te_compat.segments.orders import Order
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,12 @@ class Problem:
     v_dim: int
     has_bias: bool
     has_sinks: bool
+    order: Order | None = None
+    """With context parallelism, how the tokens are dealt out."""
+    gathers: bool = False
+    """Context parallelism gathers the keys, rather than passing them round a ring."""
+    keeps_stats: bool = False
+    """The softmax's statistics are wanted even without a backward pass."""
 
     @property
     def packed(self) -> bool:
@@ -61,7 +68,7 @@ class Problem:
             "attn_mask_type": te.AttnMaskType[self.mask_name],
             "qkv_layout": te.QKVLayout["THD_THD_THD" if self.packed else "BSHD_BSHD_BSHD"],
             "dropout_probability": self.options.dropout_rate,
-            "is_training": self.backward or self.options.dropout_rate > 0,
+            "is_training": self.backward or self.keeps_stats or self.options.dropout_rate > 0,
             "window_size": self.window,
         }
         if hasattr(te, "AttnSoftmaxType"):

@@ -51,7 +51,7 @@ def forward(problem: Problem, arrays: Arrays) -> Arrays:
         # In place: a select over the whole output would cost up to 7% of the attention.
         output = output.at[jnp.arange(batch)[:, None], arrays["marks"]].set(jnp.nan, mode="drop")
     results = {"output": output}
-    if problem.backward:
+    if problem.backward or problem.keeps_stats:
         # These are the true layouts, whatever shape a release declares.
         results["stats"] = stats.reshape(
             (batch, -1, heads) if problem.packed else (batch, heads, -1)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from te_compat.engine import kernel, loading, signatures
+from te_compat.engine import kernel, loading, signatures, steps
 from te_compat.engine.known_faults import KNOWN_FAULTS
 from te_compat.engine.problem import Problem
 from te_compat.errors import TECompatError, UnsupportedError
@@ -121,6 +121,8 @@ def require(problem: Problem) -> None:
         raise _refusal(
             problem, f"{problem.dtype} input", "float16 or bfloat16", "Cast query, key and value"
         )
+    if problem.order is not None:
+        return _require_steps(problem)
     if problem.has_bias and problem.layout != "full":
         raise _refusal(
             problem,
@@ -134,13 +136,56 @@ def require(problem: Problem) -> None:
             if fault.affects(problem) and fault.is_in(detect(), _cudnn()):
                 raise _refusal(problem, fault.feature, fault.needs, fault.mend)
         if _is_accepted(problem):
-            return
+            return _require_stats(problem)
         simpler = problem
         for feature in _FEATURES:
             before, simpler = simpler, feature.remove(simpler)
             if simpler != before and _is_accepted(simpler):
                 raise _refusal(problem, feature.name, feature.needs, feature.mend)
     raise _refusal(problem, "fused attention", *_ANY_KERNEL)
+
+
+def _require_steps(problem: Problem) -> None:
+    if problem.window and not problem.causal:
+        raise _refusal(
+            problem,
+            "context parallelism with a window that reaches past the diagonal",
+            "a causal mask, or none",
+            "Pass is_causal=True",
+        )
+    if (
+        problem.window
+        and problem.order
+        and not (problem.gathers or problem.order.kind == "striped")
+    ):
+        raise _refusal(
+            problem,
+            "ring attention with a window over chunks of the row",
+            'the order of load_balanced=True and layout="thd", or strategy="all_gather"',
+            "Choose one of those",
+        )
+    for call in dict.fromkeys(step.problem for step in steps.plan(problem)):
+        require(call)
+
+
+def _require_stats(problem: Problem) -> None:
+    """Context parallelism and the sinks' gradient read the statistics of packed input by token."""
+    if not (problem.packed and (problem.keeps_stats or (problem.has_sinks and problem.backward))):
+        return
+    shape = kernel.stats_shape(problem)
+    if detect().backend == "rocm":
+        by_token = shape[1:] == (problem.q_length, problem.heads, 1)
+    else:
+        capability = str(getattr(jax.devices()[0], "compute_capability", ""))
+        by_token = shape[-1] == 1 and not capability.startswith("12.")
+    if not by_token:
+        raise _refusal(
+            problem,
+            "context parallelism" if problem.keeps_stats else "the packed backward pass with sinks",
+            "a kernel that keeps the softmax's statistics token by token: TransformerEngine 1.13 "
+            "(on ROCm, 2.2) and cuDNN 9.6, or later, and no sm120 GPU",
+            _UPGRADE,
+        )
 
 
 _ANY_KERNEL = "a GPU and libraries for which TransformerEngine has a kernel", "Check both"
@@ -211,6 +256,7 @@ def _refusal(
         "bias": problem.has_bias,
         "sinks": problem.has_sinks,
         "dropout": options.dropout_rate,
+        "context-parallel": problem.order or problem.keeps_stats,
         "backward": problem.backward,
     }
     call = [

@@ -39,3 +39,12 @@ def over_limit(count: Array, limit: int | None, side: str) -> list[Fault]:
             "or pack fewer documents in a row.",
         )
     ]
+
+
+def unequal_sides(*pairs: tuple[Array, Array]) -> Fault:
+    """Context parallelism is for self-attention, which traced sides can only be checked for."""
+    return Fault(
+        functools.reduce(operator.or_, ((q != kv).any(axis=1) for q, kv in pairs)),
+        lambda _: "queries and keys have different documents, under context parallelism",
+        "Leave context_parallel out for cross-attention.",
+    )

@@ -15,8 +15,9 @@ from te_compat.segments.arrays import (
     previous,
     put,
 )
-from te_compat.segments.faults import Fault, bad_rows, over_limit
+from te_compat.segments.faults import Fault, bad_rows, over_limit, unequal_sides
 from te_compat.segments.ids import KEY_SIDE, QUERY_SIDE
+from te_compat.segments.orders import Order
 from te_compat.segments.runs import slots_for
 from te_compat.segments.spans import Spans
 
@@ -36,11 +37,11 @@ class Lengths(NamedTuple):
             for q, kv in filter(None, (self.lengths, self.starts))
         )
 
-    def spans(self, pad_id: int, limit: int | None) -> Spans:
+    def spans(self, pad_id: int, limit: int | None, order: Order | None) -> Spans:
         del pad_id  # There are no ids.
         xp = namespace(*self.lengths, *(self.starts or ()))
-        starts = self.starts or (xp.zeros_like(self.lengths[0]),) * 2
-        faults = []
+        starts = self.starts or (xp.zeros_like(self.lengths[0]), xp.zeros_like(self.lengths[1]))
+        faults = [unequal_sides(self.lengths, starts)] if order else []
         for start, length, row_length, side in zip(
             starts, self.lengths, self.row_lengths, (QUERY_SIDE, KEY_SIDE), strict=True
         ):

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from te_compat.segments.arrays import Array, cummax, namespace, put, take
+from te_compat.segments.arrays import Array, columns, cummax, namespace, previous, put, take
 from te_compat.segments.faults import Fault
 from te_compat.segments.ids import sort_keys
 from te_compat.segments.runs import Runs, slots_for
@@ -36,6 +36,14 @@ class Matching(NamedTuple):
                 "Pack the documents in the same order on both sides.",
             ),
         ]
+
+
+def has_repeats(runs: Runs, start: Array, length: Array) -> Array:
+    """The rows in which an id forms several of the runs with these extents."""
+    xp, (keys,) = namespace(start), sort_keys(runs.ids)
+    # Unused slots sort last, where they are left out.
+    keys = xp.sort(xp.where(length > 0, take(keys, start), ~keys.dtype.type(0)), axis=1)
+    return ((keys == previous(keys)) & (columns(keys) > 0) & (length > 0)).any(axis=1)
 
 
 def match(q: Runs, kv: Runs, limit: int | None) -> Matching:

@@ -8,8 +8,10 @@ import numpy as np
 from te_compat.segments.arrays import Array, columns, cumsum, namespace, previous, put, take
 from te_compat.segments.faults import Fault, bad_rows
 from te_compat.segments.ids import classify, sort_keys
-from te_compat.segments.matching import match
-from te_compat.segments.runs import Runs, find_runs
+from te_compat.segments.matching import has_repeats, match
+from te_compat.segments.orders import Order
+from te_compat.segments.positions import in_order, misordered
+from te_compat.segments.runs import Runs, find_runs, slots_for
 
 
 def renumber(
@@ -19,27 +21,37 @@ def renumber(
     pad_id: int,
     limit: int | None,
     unpacked: bool,
+    order: Order | None,
 ) -> tuple[list[Array], list[Array]]:
-    """The int32 ids and positions of each side. A traced bad row becomes all padding."""
+    """The int32 ids and positions of each side. A traced bad row becomes all padding.
+
+    With `order` the results are in that order, and so must the arguments be if there are positions.
+    """
     xp = namespace(*sides, *(positions or ()))
+    if order and positions is not None:
+        sides, positions = (tuple(map(order.restore, arrays)) for arrays in (sides, positions))
     runs = [find_runs(ids) for ids in classify(sides, pad_id)]
     numbers, counts = [side.number for side in runs], [side.count for side in runs]
     by_runs: Array = np.ones(len(sides[0]), bool)
 
-    if positions is not None:
+    faults, ranks = [], None
+    if positions is not None and order:
+        for side, at in zip(runs, positions, strict=True):
+            extents = side.extents(slots_for(side.count, side.number.shape[1], limit))
+            faults.append(misordered(side, at, has_repeats(side, *extents)))
+    elif positions is not None:
         # Striping a row over devices cuts each document into several runs. There the values
         # say which runs belong together, and their order is that of the documents.
         ranks, distinct = _ranks(runs)
         by_runs = functools.reduce(
             operator.and_,
             (
-                (side.count == ids) | positions_in_order(side, at)
+                (side.count == ids) | in_order(side, at)
                 for side, ids, at in zip(runs, distinct, positions, strict=True)
             ),
         )
         counts = [xp.where(by_runs, *both) for both in zip(counts, distinct, strict=True)]
 
-    faults = []
     for side, count in zip(runs, counts, strict=True):
         faults += side._replace(count=count).faults(limit)
         if unpacked:
@@ -47,31 +59,21 @@ def renumber(
     if len(runs) == 2:
         numbers, crossing = _number_pairs(runs[0], runs[1], limit, by_runs)
         faults += crossing
-    if positions is not None:
+    if ranks is not None:
         numbers = [xp.where(by_runs[:, None], *both) for both in zip(numbers, ranks, strict=True)]
 
     good = ~bad_rows(faults)[:, None]
     numbers = [xp.where(good, number, 0) for number in numbers]
     if positions is not None:
-        return numbers, [given.astype(np.int32) for given in positions]
-    return numbers, [
-        xp.where(number > 0, side.positions(), 0)
-        for number, side in zip(numbers, runs, strict=True)
-    ]
-
-
-def positions_in_order(runs: Runs, positions: Array) -> Array:
-    """The rows whose positions restart with each run, or count straight along the row.
-
-    A reordered row that splits a document does neither: only one of the pieces starts at 0.
-    The token in column 0 may continue a document from the row before, so it may start anywhere.
-    """
-    xp, real = namespace(runs.opens, positions), runs.ids.real
-    column, positions = columns(positions), positions.astype(np.int32)
-    restarts = ~(runs.opens & (column > 0) & (positions != 0)).any(axis=1)
-    shift = positions - column
-    straight = ~(real & (shift != take(shift, xp.argmax(real, axis=1)[:, None]))).any(axis=1)
-    return restarts | straight
+        places = [given.astype(np.int32) for given in positions]
+    else:
+        places = [
+            xp.where(number > 0, side.positions(), 0)
+            for number, side in zip(numbers, runs, strict=True)
+        ]
+    if order:
+        return list(map(order.reorder, numbers)), list(map(order.reorder, places))
+    return numbers, places
 
 
 def _ranks(runs: list[Runs]) -> tuple[list[Array], list[Array]]:
@@ -104,8 +106,8 @@ def _number_pairs(
     return numbers, matching.faults(rows)
 
 
-def _not_unpacked(runs: Runs, count: Array, in_order: Array) -> Fault:
-    left_padded = (count == 1) & ~runs.ids.real[:, 0] & in_order
+def _not_unpacked(runs: Runs, count: Array, by_runs: Array) -> Fault:
+    left_padded = (count == 1) & ~runs.ids.real[:, 0] & by_runs
     return Fault(
         (count > 1) | left_padded,
         lambda row: (

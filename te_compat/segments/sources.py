@@ -6,12 +6,13 @@ import numpy as np
 
 from te_compat.errors import ArgumentError
 from te_compat.segments.arrays import Array, as_array, columns, namespace, on_host, take
-from te_compat.segments.faults import Fault, bad_rows
+from te_compat.segments.faults import Fault, bad_rows, unequal_sides
 from te_compat.segments.ids import classify, read_sides
 from te_compat.segments.lengths import Lengths, read_lengths
-from te_compat.segments.matching import match
-from te_compat.segments.numbering import positions_in_order
-from te_compat.segments.runs import find_runs, slots_for
+from te_compat.segments.matching import has_repeats, match
+from te_compat.segments.orders import Order
+from te_compat.segments.positions import misordered, reordered
+from te_compat.segments.runs import Runs, find_runs, slots_for
 from te_compat.segments.spans import Spans
 
 _DESCRIPTOR_FIELDS = ("seqlens", "seq_offsets", "segment_ids", "segment_pos")
@@ -28,36 +29,44 @@ class Segments(NamedTuple):
     def is_self_attention(self) -> bool:
         return len(self.sides) == 1
 
-    def spans(self, pad_id: int, limit: int | None) -> Spans:
-        described = self.positions is not None
-        runs = [find_runs(ids) for ids in classify(self.sides, 0 if described else pad_id)]
+    def spans(self, pad_id: int, limit: int | None, order: Order | None) -> Spans:
+        """In the original order. With `order`, a descriptor comes reordered; plain ids do not."""
+        sides, positions = self.sides, self.positions
+        if order and positions is not None:
+            sides, positions = tuple(map(order.restore, sides)), order.restore(positions)
+        runs = [find_runs(ids) for ids in classify(sides, pad_id if positions is None else 0)]
         faults = [fault for side in runs for fault in side.faults(limit)]
         q, kv = runs[0], runs[-1]
-        if q is kv and not described:
-            extents = q.extents(slots_for(q.count, q.number.shape[1], limit))
-            return Spans(*extents, *extents).without(bad_rows(faults), q.ids.real)
+        if q is not kv and not order:
+            return _paired(q, kv, positions, limit, faults)
 
-        xp = namespace(*self.sides)
-        matching = match(q, kv, limit)
-        partner, crossing = matching.partner, np.ones(len(q.count), bool)
-        if described and q.number.shape == kv.number.shape:
-            # A descriptor always has two sides, so only equal ids show self-attention.
-            crossing = (q.ids.values != kv.ids.values).any(axis=1)
-            partner = xp.where(crossing[:, None], partner, columns(partner))
-            faults.append(
-                Fault(
-                    matching.repeated & ~crossing & ~positions_in_order(q, self.positions),
-                    lambda _: "its positions show that it was reordered for context parallelism",
-                    "Pass q, k, v and the ids in their original order.",
-                )
-            )
-        spans = Spans(
-            matching.q_start,
-            matching.q_length,
-            take(matching.kv_start, partner),
-            xp.where(partner >= 0, take(matching.kv_length, partner), 0),
-        )
-        return spans.without(bad_rows(faults + matching.faults(crossing)), q.ids.real)
+        extents = q.extents(slots_for(q.count, q.number.shape[1], limit))
+        if q is not kv:
+            faults.append(unequal_sides((q.ids.values, kv.ids.values)))
+        if positions is not None:
+            check = misordered if order else reordered
+            faults.insert(0, check(q, positions, has_repeats(q, *extents)))
+        return Spans(*extents, *extents).without(bad_rows(faults), q.ids.real)
+
+
+def _paired(
+    q: Runs, kv: Runs, positions: Array | None, limit: int | None, faults: list[Fault]
+) -> Spans:
+    xp = namespace(q.number, kv.number)
+    matching = match(q, kv, limit)
+    partner, crossing = matching.partner, np.ones(len(q.count), bool)
+    if positions is not None and q.number.shape == kv.number.shape:
+        # A descriptor always has two sides, so only equal ids show self-attention.
+        crossing = (q.ids.values != kv.ids.values).any(axis=1)
+        partner = xp.where(crossing[:, None], partner, columns(partner))
+        faults = [reordered(q, positions, matching.repeated & ~crossing), *faults]
+    spans = Spans(
+        matching.q_start,
+        matching.q_length,
+        take(matching.kv_start, partner),
+        xp.where(partner >= 0, take(matching.kv_length, partner), 0),
+    )
+    return spans.without(bad_rows(faults + matching.faults(crossing)), q.ids.real)
 
 
 Source: TypeAlias = Segments | Lengths

@@ -1,0 +1,341 @@
+"""Context parallelism on CPU meshes, and with all ranks on one device, as a single GPU runs it."""
+
+import contextlib
+import re
+
+import jax
+import numpy as np
+import pytest
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from te_compat import (
+    ArgumentError,
+    ContextParallel,
+    SegmentError,
+    UnsupportedError,
+    fused_attention,
+    segment_descriptor,
+)
+from tests import checks, gaps, raw_te
+from tests.checks import Shape
+from tests.environment import current
+from tests.meshes import legacy_context, modern_context, on_a_mesh
+
+LIMIT = 5
+SHAPE = Shape(batch=4, q_length=48, heads=2, qk_dim=8)
+CAUSAL = dict(is_causal=True, max_segments_per_seq=LIMIT)
+ORDERS = dict(striped={}, mirrored=dict(layout="bshd"), contiguous=dict(load_balanced=False))
+TOKENS = P("data", "context")
+
+
+def spread(strategy="ring", size=2, order="striped"):
+    return ContextParallel("context", size, strategy=strategy, **ORDERS[order])
+
+
+def make_mesh(size, **options):
+    """The devices that the context axis leaves over go to the batch."""
+    devices = np.array(jax.devices("cpu")[: min(2 * size, 8)]).reshape(-1, size)
+    return Mesh(devices, ("data", "context"), **options)
+
+
+def uses(cp, options):
+    chunked = cp.layout == "bshd" or not cp.load_balanced
+    windowed = "local_window_size" in options
+    words = {
+        "window": windowed,
+        "bottom-right": cp.strategy == "all_gather" and chunked and options.get("is_causal"),
+    }
+    return " ".join(["packed spread", *filter(words.get, words)])
+
+
+class Trial:
+    """One compiled call, to be tried on any number of packings."""
+
+    def __init__(self, implementation, cp, options, mesh=None, shape=SHAPE, wrap=lambda f: f):
+        self.implementation, self.cp, self.options = implementation, cp, options
+        self.operands, self.d_output = shape.draw()
+        self.arrays = jax.tree.map(cp.reorder, (self.operands, self.d_output))
+        if mesh:
+            self.arrays = jax.device_put(self.arrays, NamedSharding(mesh, TOKENS))
+        self.attend = wrap(checks.attention(implementation, context_parallel=cp, **options))
+        self.shape, self.program = shape, None
+
+    def run(self, segments):
+        operands, d_output = self.arrays
+        backward = checks.has_backward(self.implementation)
+        self.program = self.program or checks.compiled(
+            self.implementation,
+            checks.both_passes(self.attend, backward),
+            *(operands, segments, d_output),
+            backward=backward,
+        )
+        got = self.program(operands, segments, d_output)
+        return {name: self.cp.restore(np.asarray(array)) for name, array in got.items()}
+
+    def check(self, seeds, describe=lambda ids: ids):
+        """Returns the gap, if the call lies in one."""
+        for seed in range(seeds):
+            ids = checks.random_ids(np.random.default_rng(seed), self.shape, LIMIT)
+            needs = uses(self.cp, self.options)
+            if gap := gaps.refusal(self.implementation, needs, lambda x=ids: self.run(describe(x))):
+                return gap
+            want = checks.expected(self.operands, self.d_output, ids, **self.options)
+            checks.assert_right(self.run(describe(ids)), *want)
+        return None
+
+    def collectives(self):
+        """Those that move tensors, as opposed to ids."""
+        moves = r"(?:f32|bf16)\[[^=]* (all-gather|all-to-all|collective-permute)(?:-start)?\("
+        return set(re.findall(moves, self.program.as_text()))
+
+
+@on_a_mesh
+@pytest.mark.parametrize(("strategy", "order"), [("ring", "striped"), ("all_gather", "mirrored")])
+def test_two_devices(implementation, strategy, order, record_property):
+    trial = Trial(implementation, spread(strategy, 2, order), CAUSAL, make_mesh(2))
+    gap = trial.check(15)
+    if implementation == "te" and not gap:
+        assert trial.collectives() == {"collective-permute" if strategy == "ring" else "all-gather"}
+    record_property(f"sharded {strategy}", f"refused {gap.name}" if gap else "right")
+
+
+@on_a_mesh
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("strategy", "size", "order", "mask"),
+    [
+        ("ring", 4, "striped", dict(local_window_size=(9, 0))),
+        ("ring", 8, "striped", {}),
+        ("ring", 4, "mirrored", {}),
+        ("ring", 4, "contiguous", {}),
+        ("ring", 2, "mirrored", dict(is_causal=False)),
+        ("all_gather", 2, "striped", {}),
+        ("all_gather", 8, "striped", dict(local_window_size=(2, 0))),
+        ("all_gather", 8, "mirrored", dict(local_window_size=(9, 0))),
+        ("all_gather", 4, "contiguous", {}),
+        ("all_gather", 4, "striped", dict(is_causal=False)),
+    ],
+    ids=lambda value: next(iter(value), "causal") if isinstance(value, dict) else None,
+)
+def test_sixty_packings(implementation, strategy, size, order, mask):
+    trial = Trial(implementation, spread(strategy, size, order), CAUSAL | mask, make_mesh(size))
+    assert trial.check(60 // SHAPE.batch) is None
+    if implementation == "te":
+        assert trial.collectives() == {"collective-permute" if strategy == "ring" else "all-gather"}
+
+
+@pytest.mark.parametrize(
+    ("strategy", "order", "mask"),
+    [
+        ("ring", "striped", dict(local_window_size=(40, 0))),
+        ("ring", "mirrored", {}),
+        ("all_gather", "mirrored", {}),
+    ],
+    ids=["ring-striped", "ring-mirrored", "all_gather"],
+)
+@pytest.mark.parametrize(
+    "implementation", ["xla", pytest.param("te", marks=[pytest.mark.te, pytest.mark.thorough])]
+)
+def test_all_ranks_on_one_device(implementation, strategy, order, mask, record_property):
+    shape = Shape(batch=2, q_length=288, kv_heads=2)
+    gap = Trial(implementation, spread(strategy, 3, order), CAUSAL | mask, shape=shape).check(4)
+    assert gap is None
+    if current.kernel == "real":
+        gap = gaps.gaps_of(implementation, "backward")
+        record_property(f"steps of {strategy}", f"forward {gap[0].name}" if gap else "right")
+
+
+def loaders_descriptor(cp):
+    """Reordered in the data loader, with `segment_descriptor(ids, positions)` the only change."""
+
+    def describe(ids):
+        plain = segment_descriptor(ids)
+        arrays = np.asarray(plain.segment_ids[0]) * 7, np.asarray(plain.segment_pos[0])
+        return jax.jit(segment_descriptor)(*map(cp.reorder, arrays))
+
+    return describe
+
+
+@on_a_mesh
+@pytest.mark.thorough
+def test_descriptors_and_bad_rows(implementation):
+    cp = spread()
+    trial = Trial(implementation, cp, CAUSAL, make_mesh(2))
+    assert trial.check(4, loaders_descriptor(cp)) is None
+    assert trial.check(4, lambda ids: segment_descriptor(ids, context_parallel=cp)) is None
+
+    ids = np.int32([[1] * 20 + [2] * 25 + [0] * 3] * 4)
+    right = segment_descriptor(ids, context_parallel=cp)
+    want = checks.expected(trial.operands, trial.d_output, ids, **CAUSAL)
+    for wrong in (
+        segment_descriptor(ids),
+        loaders_descriptor(spread(size=4))(ids),
+        loaders_descriptor(spread(order="mirrored"))(ids),
+    ):
+        mixed = jax.tree.map(lambda a, b: a.at[1].set(b[1]) if a.size else a, right, wrong)
+        got = trial.run(mixed)
+        assert np.isnan(checks.as_float(got["output"])[1, 0]).all()
+        checks.assert_right(got, *want, rows=[0, 2, 3])
+        with pytest.raises(SegmentError, match=r"row 1: .*not in the order"):
+            trial.attend(trial.arrays[0], mixed)
+
+    crossed = jax.tree.leaves(right)
+    crossed[5] = crossed[5].at[2, -1].set(2)
+    got = trial.run(jax.tree.structure(right).unflatten(crossed))
+    assert np.argwhere(np.isnan(checks.as_float(got["output"])[..., 0, 0])).tolist() == [
+        [2, 0],
+        [2, 44],
+    ]
+
+
+@on_a_mesh
+@pytest.mark.thorough
+@pytest.mark.parametrize("context", [legacy_context, modern_context])
+def test_a_mesh_in_context_shards_replicated_operands(implementation, context):
+    """Without a limit, under vmap and remat, and beside sharded heads."""
+    mesh = Mesh(np.array(jax.devices("cpu")).reshape(2, 2, 2), ("context", "model", "data"))
+
+    def wrap(attend):
+        def mapped(*arguments):
+            return jax.vmap(jax.checkpoint(attend))(*jax.tree.map(lambda x: x[None], arguments))[0]
+
+        return mapped if context is modern_context else attend
+
+    trial = Trial(implementation, spread(), dict(is_causal=True), wrap=wrap)
+    trial.arrays = jax.device_put(trial.arrays, NamedSharding(mesh, P("data", None, "model")))
+    with context(mesh):
+        assert trial.check(2) is None
+    assert implementation == "xla" or re.search(
+        r"\[1,(1,)*2,1,24,1,8\]|\[2,1,24,1,8\]", trial.program.as_text()
+    )
+
+
+if hasattr(jax.sharding, "AxisType"):  # Explicit axes came with JAX 0.5.
+
+    @on_a_mesh
+    @pytest.mark.thorough
+    @pytest.mark.parametrize("context", [modern_context, contextlib.nullcontext])
+    def test_explicit_axes(implementation, context):
+        mesh, cp = make_mesh(2, axis_types=(jax.sharding.AxisType.Explicit,) * 2), spread()
+
+        def wrap(attend):
+            return lambda operands, ids: attend(
+                jax.tree.map(lambda x: cp.reorder(cp.restore(x)), operands),
+                segment_descriptor(ids, context_parallel=cp),
+            )
+
+        with context(mesh):
+            assert Trial(implementation, cp, CAUSAL, mesh, wrap=wrap).check(2) is None
+
+
+@pytest.mark.parametrize("order", ORDERS)
+def test_restore_undoes_reorder(order):
+    cp, tokens = spread(size=3, order=order), np.arange(12)
+    want = dict(
+        striped=[0, 3, 6, 9, 1, 4, 7, 10, 2, 5, 8, 11],
+        mirrored=[0, 1, 10, 11, 2, 3, 8, 9, 4, 5, 6, 7],
+        contiguous=list(tokens),
+    )[order]
+    assert cp.reorder(tokens, seq_dim=-1).tolist() == cp.reorder([tokens])[0].tolist() == want
+    assert jax.jit(cp.restore)(np.int32([want])).tolist() == [tokens.tolist()]
+
+
+def test_reordered_ids_with_positions_are_renumbered_in_their_original_order():
+    cp, ids = spread(), np.int32([[9, 9, 9, 4, 4, 9, 9, -1]])
+    positions = np.int32([[0, 1, 2, 0, 1, 0, 1, 0]])
+    want = cp.reorder([[1, 1, 1, 2, 2, 3, 3, 0]]).tolist(), cp.reorder(positions).tolist()
+    for arguments in [ids], map(cp.reorder, (ids, positions)):
+        got = segment_descriptor(*arguments, context_parallel=cp)
+        assert (got.segment_ids[0].tolist(), got.segment_pos[0].tolist()) == want
+    with pytest.raises(SegmentError, match="not in the order"):
+        segment_descriptor(ids, positions, context_parallel=cp)
+
+
+def attend(length=8, kv_length=8, cp=None, **options):
+    query, key = (np.zeros((2, n, 2, 8), "float16") for n in (length, kv_length))
+    return fused_attention(query, key, key, context_parallel=cp or spread(), **options)
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda: ContextParallel(("x",), 2), TypeError, "name of one mesh axis"),
+        (lambda: ContextParallel("x", 0), ArgumentError, "size must be 1 or more"),
+        (lambda: ContextParallel("x", 2, strategy="a2a"), ArgumentError, "'ring' or 'all_gather'"),
+        (lambda: spread(order="mirrored").reorder([[0] * 6]), ArgumentError, "multiple of 4"),
+        (lambda: spread().reorder(np.zeros(4)), ArgumentError, "seq_dim"),
+        (lambda: spread().reorder({"ids": 1}), TypeError, "jax.tree.map"),
+        (lambda: attend(cp="context"), TypeError, "must be a ContextParallel"),
+        (lambda: attend(7, 7), ArgumentError, "multiple of 2, not 7"),
+        (lambda: attend(8, 16), UnsupportedError, "cross-attention"),
+        (lambda: attend(bias=np.zeros((8, 8)), sinks=np.zeros(2)), UnsupportedError, "bias and si"),
+        (
+            lambda: jax.vmap(lambda _: attend(), axis_name="context")(np.zeros(2)),
+            UnsupportedError,
+            "shard_map",
+        ),
+        (
+            lambda: segment_descriptor([[1] * 4], layout="bshd", context_parallel=spread()),
+            ArgumentError,
+            "one layout",
+        ),
+    ],
+)
+def test_bad_arguments(call, error, message):
+    with pytest.raises(error, match=message):
+        call()
+
+
+def test_the_size_must_be_that_of_the_meshs_axis():
+    with legacy_context(make_mesh(4)), pytest.raises(ArgumentError, match="'context': 4"):
+        attend()
+
+
+def test_a_size_of_one_is_no_context_parallelism():
+    assert attend(cp=spread(size=1), sinks=np.zeros(2), implementation="xla").shape == (2, 8, 2, 8)
+
+
+@pytest.mark.te
+def test_windows_that_no_steps_can_make_are_refused():
+    with pytest.raises(UnsupportedError, match="past the diagonal"):
+        attend(local_window_size=2, implementation="te")
+    with pytest.raises(UnsupportedError, match="over chunks"):
+        attend(cp=spread(order="mirrored"), local_window_size=(2, 0), implementation="te")
+
+
+if raw_te.has_descriptor() and not current.before("2.2"):
+
+    @pytest.mark.te
+    def test_the_orders_are_tes():
+        te, tokens = raw_te.module(), jax.numpy.arange(32)[None]
+        for order, theirs in ("striped", "Striped"), ("mirrored", "DualChunkSwap"):
+            want = te.reorder_causal_load_balancing(tokens, te.ReorderStrategy[theirs], 4, 1)
+            assert spread(size=4, order=order).reorder(tokens).tolist() == want.tolist()
+
+    @pytest.mark.te
+    @pytest.mark.modelled
+    @pytest.mark.thorough
+    def test_tes_own_ring_reads_our_descriptor_right_from_2_20_and_not_before():
+        cp, mesh = spread(), make_mesh(2)
+        ring = dict(
+            context_parallel_strategy=raw_te.module().CPStrategy.RING,
+            context_parallel_causal_load_balanced=True,
+            context_parallel_axis="context",
+        )
+        trial = Trial("te", cp, CAUSAL, mesh)
+        trial.attend = lambda *arguments: raw_te.fused_attn(*arguments, LIMIT, **ring)
+
+        def describe(ids):
+            described = segment_descriptor(ids, context_parallel=cp)
+            return jax.tree.map(
+                lambda x: jax.device_put(x, NamedSharding(mesh, TOKENS if x.size else P())),
+                described,
+            )
+
+        with legacy_context(mesh), raw_te.guard(dp_resource="data", cp_resource="context"):
+            if current.before("2.20"):
+                with pytest.raises(AssertionError, match=r"is off by|is not zero"):
+                    trial.check(15, describe)
+            else:
+                trial.check(15, describe)

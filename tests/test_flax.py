@@ -1,0 +1,295 @@
+"""`te_compat.flax.DotProductAttention`: TransformerEngine's spelling, and dense masks."""
+
+import dataclasses
+import inspect
+import runpy
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+from matrix import ROOT
+from te_compat import (
+    ArgumentError,
+    ContextParallel,
+    SegmentError,
+    UnsupportedError,
+    _oracle,
+    segment_descriptor,
+)
+from te_compat.flax import DotProductAttention
+from tests import cases, checks, gaps, raw_te
+from tests.checks import Shape
+from tests.environment import current
+from tests.meshes import legacy_context, on_a_mesh
+from tests.test_context_parallel import make_mesh
+
+SMALL = Shape(batch=2, q_length=8)
+OPERANDS, D_OUTPUT = SMALL.draw()
+QKV = tuple(OPERANDS.values())
+IDS = cases.GOOD[6].ids
+ONES = np.ones((2, 8), int)
+
+
+def make(implementation="xla", **fields):
+    fields = dict(head_dim=64, num_attention_heads=4, implementation=implementation) | fields
+    return DotProductAttention(**fields)
+
+
+def run(implementation, attend, operands, segments, uses=""):
+    backward = checks.has_backward(implementation, uses)
+    passes = checks.both_passes(attend, backward)
+    program = checks.compiled(
+        implementation, passes, operands, segments, D_OUTPUT, backward=backward
+    )
+    return program(operands, segments, D_OUTPUT)
+
+
+def assert_output(output, ids, operands=OPERANDS, **options):
+    checks.assert_right({"output": output}, *checks.expected(operands, D_OUTPUT, ids, **options))
+
+
+@pytest.mark.smoke
+def test_packed_input_through_a_descriptor(implementation, record_property):
+    layer = make(implementation, attn_mask_type="padding_causal", qkv_layout="THD_THD_THD")
+    got = run(
+        implementation,
+        lambda x, ids: layer.apply({}, **x, sequence_descriptor=segment_descriptor(ids)),
+        OPERANDS,
+        IDS,
+    )
+    checks.assert_right(got, *checks.expected(OPERANDS, D_OUTPUT, IDS, is_causal=True))
+    gap = gaps.gaps_of(implementation, "backward")
+    record_property("flax layer", f"forward {gap[0].name}" if gap else "right")
+
+
+@pytest.mark.parametrize("layout", ["t3hd", "THD_T2HD", "bs3hd", "bshd_bs2hd", "thd_thd_thd"])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_layouts(layout, transposed):
+    arrays = QKV
+    if "3" in layout:
+        arrays = np.stack(QKV, axis=2), None, None
+    elif "2" in layout:
+        arrays = QKV[0], np.stack(QKV[1:], axis=2), None
+
+    def swapped(tree):
+        return jax.tree.map(lambda x: x.swapaxes(0, 1), tree) if transposed else tree
+
+    layer = make(qkv_layout=layout, transpose_batch_sequence=transposed)
+    assert_output(swapped(layer.apply({}, *swapped(arrays), IDS)), IDS, is_causal=True)
+
+
+@pytest.mark.parametrize(
+    ("fields", "options"),
+    [
+        (dict(attn_mask_type="no_mask", window_size=(-1, -1), dtype=jnp.bfloat16), {}),
+        (dict(attn_mask_type="padding", window_size=[1, 2]), dict(local_window_size=(1, 2))),
+        (dict(window_size=(2, -1), float32_logits=True), dict(local_window_size=(2, 0))),
+        (dict(head_dim=1, scale_factor=0.3), dict(is_causal=True, scale=0.3)),
+        (dict(attention_dropout=0.5), dict(is_causal=True)),
+    ],
+)
+def test_fields(fields, options):
+    assert_output(make(**fields).apply({}, *QKV, deterministic=True), ONES, **options)
+
+
+def test_bias_and_off_by_one_softmax():
+    bias = np.random.default_rng(0).normal(size=(1, 4, 8, 8)).astype(np.float32) * 4
+    for kind, factor in (None, 1), ("post_scale_bias", 1), ("PRE_SCALE_BIAS", 1 / 8):
+        output = make(attn_bias_type=kind, softmax_type="off_by_one").apply({}, *QKV, None, bias)
+        operands = OPERANDS | {"bias": bias * factor, "sinks": np.zeros(4)}
+        assert_output(output, ONES, operands, is_causal=True)
+
+
+def test_dropout_draws_from_the_named_stream():
+    layer = make(attention_dropout=0.5, dropout_rng_name="aqt")
+    a, b, c = (layer.apply({}, *QKV, rngs={"aqt": jax.random.key(seed)}) for seed in (0, 0, 1))
+    assert (a == b).all() and (a != c).any()
+
+
+@pytest.mark.parametrize("name", ["context", "attention"])
+@pytest.mark.parametrize(
+    "implementation", ["xla", pytest.param("te", marks=[pytest.mark.te, pytest.mark.thorough])]
+)
+def test_remat_policies_find_the_checkpoint_name(implementation, name):
+    layer = make(implementation, **({} if name == "context" else {"context_checkpoint_name": name}))
+
+    def outputs_kept(policy_name):
+        policy = jax.checkpoint_policies.save_only_these_names(policy_name)
+        attend = jax.checkpoint(lambda *qkv: layer.apply({}, *qkv), policy=policy)
+        return len(jax.tree.leaves(jax.eval_shape(lambda: jax.vjp(attend, *QKV)[1])))
+
+    if not gaps.refusal(implementation, "backward", lambda: outputs_kept(name)):
+        assert outputs_kept(name) == outputs_kept("other") + 2
+
+
+def test_the_stored_form_of_learnable_sinks():
+    """These names are in users' checkpoints."""
+    layer = make(softmax_type="learnable")
+    ((scope, parameters),) = layer.init(jax.random.key(0), *QKV)["params"].items()
+    assert (scope, list(parameters)) == ("_FusedDotProductAttention_0", ["softmax_offset"])
+    box = parameters["softmax_offset"]
+    assert (box.names, box.value.shape) == ((None, "nvte_head", None, None), (1, 4, 1, 1))
+    sinks = np.float32([0, 1, 2, 3])
+    for scope in "_FusedDotProductAttention_0", "_UnfusedDotProductAttention_0":
+        stored = {"params": {scope: {"softmax_offset": sinks.reshape(1, 4, 1, 1)}}}
+        assert_output(layer.apply(stored, *QKV), ONES, OPERANDS | {"sinks": sinks}, is_causal=True)
+
+
+@pytest.mark.te
+def test_it_has_every_field_and_argument_of_tes_layer():
+    theirs = raw_te.module("flax").DotProductAttention
+    for names in (
+        lambda layer: {field.name for field in dataclasses.fields(layer)},
+        lambda layer: set(inspect.signature(layer.__call__).parameters),
+    ):
+        assert names(theirs) <= names(DotProductAttention)
+
+
+if current.kernel != "none" and not gaps.gaps_of("te", "sinks"):
+
+    @pytest.mark.te
+    @raw_te.uses_own_axis_names
+    def test_a_checkpoint_of_tes_layer_loads():
+        fields = dict(
+            head_dim=64, num_attention_heads=4, num_gqa_groups=4, softmax_type="learnable"
+        )
+        typed = {"dtype": jnp.bfloat16} if current.before("2.12") else {}
+        theirs = raw_te.module("flax").DotProductAttention(
+            **fields, **typed, transpose_batch_sequence=False
+        )
+        with raw_te.guard(), warnings.catch_warnings():
+            # TE takes None for a mask, and deprecates masks.
+            warnings.filterwarnings("ignore", ".*mask", DeprecationWarning)
+            shapes = jax.eval_shape(theirs.init, jax.random.key(0), *QKV)
+        layer = make("te", **fields)
+        assert jax.eval_shape(layer.init, jax.random.key(0), *QKV) == shapes
+
+        def attend(x, _):
+            stored = jax.tree.map(lambda leaf: x["sinks"].reshape(leaf.shape), shapes)
+            return layer.apply(stored, x["query"], x["key"], x["value"])
+
+        operands = OPERANDS | {"sinks": np.float32([0, 1, 2, 3])}
+        want = checks.expected(operands, D_OUTPUT, ONES, is_causal=True)
+        checks.assert_right(run("te", attend, operands, None), *want)
+
+
+def test_through_the_nnx_bridge_with_stand_ins_that_do_not_fit():
+    layer = nnx.bridge.ToNNX(make(softmax_type="learnable"), rngs=nnx.Rngs(0))
+    described = segment_descriptor(IDS)
+    layer.lazy_init(*(x[:1] for x in QKV), sequence_descriptor=described)
+    assert [x.shape for x in jax.tree.leaves(nnx.state(layer, nnx.Param))] == [(1, 4, 1, 1)]
+    output = layer(*QKV, sequence_descriptor=described)
+    assert_output(output, IDS, OPERANDS | {"sinks": np.zeros(4)}, is_causal=True)
+
+
+@on_a_mesh
+@pytest.mark.thorough
+def test_the_example(implementation):
+    example = runpy.run_path(ROOT / "examples" / "maxtext_block.py")
+    batch = example["load"]()
+    output = example["run"](batch, jax.devices("cpu")[:2], implementation)
+    operands = dict(zip(OPERANDS, batch, strict=False))
+    want = checks.expected(operands, batch[0], batch[3], local_window_size=(31, 0))
+    checks.assert_right({"output": output}, *want)
+
+
+@pytest.mark.parametrize("layout", ["bshd", "thd"])
+def test_tes_fields_and_our_object_mean_the_same_order(layout):
+    cp = ContextParallel("context", 2, strategy="all_gather", layout=layout)
+    fields = dict(context_parallel_axis="context", context_parallel_causal_load_balanced=True)
+    spelled = make(qkv_layout="_".join([layout] * 3), **fields)
+    with legacy_context(make_mesh(2)):
+        outputs = [spelled.apply({}, *map(cp.reorder, QKV))]
+    outputs.append(make(context_parallel=cp).apply({}, *map(cp.reorder, QKV)))
+    for output in outputs:
+        assert_output(cp.restore(output), ONES, is_causal=True)
+
+
+@pytest.mark.parametrize(
+    ("fields", "call", "error", "message"),
+    [
+        (dict(score_mod=abs), {}, UnsupportedError, "score_mod"),
+        ({}, dict(score_mod_tensors={}), UnsupportedError, "score_mod"),
+        (dict(return_max_logit=True), {}, UnsupportedError, "return_max_logit"),
+        (dict(attn_mask_type="casual"), {}, ArgumentError, "attn_mask_type must be"),
+        (dict(qkv_layout="t3hd"), {}, ArgumentError, r"\[batch, length, 3,"),
+        (dict(window_size=3), {}, ArgumentError, r"\(left, right\)"),
+        (dict(dtype=jnp.float32), {}, ArgumentError, "Leave dtype out"),
+        (dict(head_dim=32), {}, ArgumentError, "pass scale_factor"),
+        (dict(attn_bias_type="no_bias"), dict(bias=np.zeros((8, 8))), ArgumentError, "has a bias"),
+        ({}, dict(mask=IDS, sequence_descriptor=IDS), ArgumentError, "one of them"),
+        ({}, dict(mask=np.zeros((2, 4, 8, 8), bool)), ArgumentError, "for each head"),
+        ({}, dict(mask=np.zeros((8, 8), bool)), ArgumentError, "must broadcast"),
+        ({}, dict(mask=np.zeros((2, 1, 8, 8))), TypeError, "additive mask"),
+        (dict(context_parallel_causal_load_balanced=True), {}, ArgumentError, "no axis is named"),
+        (
+            dict(context_parallel=ContextParallel("x", 2), context_parallel_axis="x"),
+            {},
+            ArgumentError,
+            "stands in",
+        ),
+        (
+            dict(context_parallel=ContextParallel("x", 2)),
+            dict(mask=np.eye(8, dtype=bool)[None, None]),
+            UnsupportedError,
+            "dense mask",
+        ),
+    ],
+)
+def test_bad_fields_and_arguments(fields, call, error, message):
+    with pytest.raises(error, match=message):
+        make(**fields).apply({}, *QKV, **call)
+
+
+def test_maxtexts_dense_mask_is_honoured_and_a_hole_is_marked(implementation):
+    """Its padding is a block of its own, of which TE's kernel would take the first column alone."""
+    ids = np.int32([[1] * 5 + [2] * 3, [1] * 8])
+    hidden = ~_oracle.visibility(ids, is_causal=True)[:, None, None]
+    hidden[1, 0, 0, 6, 2] = True
+    layer = make(implementation, attn_mask_type="padding_causal", max_segments_per_seq=1)
+    got = run(
+        implementation, lambda x, mask: layer.apply({}, **x, mask=mask), OPERANDS, np.uint8(hidden)
+    )
+    checks.assert_right(got, *checks.expected(OPERANDS, D_OUTPUT, ids, is_causal=True), rows=[0])
+    assert np.isnan(checks.as_float(got["output"][1])).all()
+    with pytest.raises(SegmentError, match="row 1: its dense mask"):
+        layer.apply({}, *QKV, hidden)
+
+
+@pytest.mark.parametrize(
+    ("fields", "options"),
+    [
+        (dict(attn_mask_type="no_mask"), {}),
+        (dict(attn_mask_type="causal"), dict(is_causal=True)),
+        (dict(attn_mask_type="padding", window_size=(1, 2)), dict(local_window_size=(1, 2))),
+    ],
+)
+def test_any_dense_mask_is_honoured_or_marked(fields, options):
+    rng, shape = np.random.default_rng(0), Shape(batch=400, q_length=8, kv_length=8, heads=1)
+    operands, d_output = shape.draw()
+    ids = checks.random_ids(rng, shape, 3)
+    allowed = np.concatenate(
+        [
+            _oracle.visibility(ids[:50]),
+            _oracle.visibility(ids[50:100], **options),
+            _oracle.visibility(checks.random_pairs(rng, shape, 3))[:150],
+            _oracle.visibility(ids[250:]) ^ (rng.random((150, 8, 8)) < 0.02),
+        ]
+    )
+    output = jax.jit(make(**fields).apply)({}, **operands, mask=~allowed[:, None])
+    refused = np.isnan(checks.as_float(output)).all(axis=(1, 2, 3))
+    assert not refused[:100].any() and 50 < refused.sum() < 280
+    visible = allowed & _oracle.visibility(shape.unpacked_ids(), **options)
+    want = _oracle.attention(operands, visible, d_output)
+    checks.assert_right({"output": output}, want, visible, rows=~refused)
+
+
+def test_a_padding_mask_is_aligned_bottom_right_by_its_lengths():
+    ids = tuple((np.arange(8) < np.array(n)[:, None]).astype(int) for n in ([3, 8], [6, 5]))
+    layer = make(attn_mask_type="padding_causal_bottom_right")
+    output = layer.apply({}, *QKV, ~_oracle.visibility(ids)[:, None])
+    assert_output(output, ids, is_causal=True, causal_alignment="bottom_right")
