@@ -1,4 +1,4 @@
-"""What `fused_attention` costs beside TransformerEngine's own call, forward and backward.
+"""What `fused_attention` and the layer cost beside TransformerEngine's own, forward and backward.
 
 Every contender is compiled, checked against the others, and then timed in turns in one process.
 """
@@ -6,13 +6,15 @@ Every contender is compiled, checked against the others, and then timed in turns
 import argparse
 import statistics
 import time
+from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from te_compat import _oracle, check_segments
+from te_compat import _oracle, check_segments, segment_descriptor
+from te_compat.flax import DotProductAttention
 from tests import checks, environment, raw_te
 
 
@@ -58,21 +60,26 @@ def contenders(shape, window):
         options = dict(is_causal=True, local_window_size=window, max_segments_per_seq=limit)
         return checks.attention("te", **options), ids
 
-    def raw(factory, **fields):
-        def attend(operands, fields):
-            descriptor = raw_te.make_descriptor(factory, **fields)
-            return raw_te.fused_attn(operands, descriptor, shape.limit, window=window)
+    def described(call, describe, **fields):
+        return lambda x, fields: call(x, describe(**fields), shape.limit, window=window), fields
 
-        return attend, fields
-
+    from_lengths = partial(raw_te.make_descriptor, "from_seqlens_and_offsets")
+    from_ids = partial(raw_te.make_descriptor, "from_segment_ids_and_pos")
+    our_layer = partial(raw_te.flax_layer, layer=DotProductAttention)
+    tokens = dict(segment_ids=ids, segment_pos=positions)
     found = {
         "te_compat": ours(shape.limit),
         "no limit": ours(None),
-        "TE lengths": raw("from_seqlens_and_offsets", seqlens=lengths, seq_offsets=offsets),
+        "TE lengths": described(
+            raw_te.fused_attn, from_lengths, seqlens=lengths, seq_offsets=offsets
+        ),
+        "layer": described(our_layer, from_ids, **tokens),
+        "mended layer": described(our_layer, segment_descriptor, **tokens),
     }
     # Before 2.15, ids with a window make TE build a length x length mask: minutes, or no memory.
     if not (window and shape.length > 512 and environment.current.before("2.15")):
-        found["TE ids"] = raw("from_segment_ids_and_pos", segment_ids=ids, segment_pos=positions)
+        found["TE ids"] = described(raw_te.fused_attn, from_ids, **tokens)
+        found["TE layer"] = described(raw_te.flax_layer, from_ids, **tokens)
     return found
 
 
@@ -119,8 +126,9 @@ def main():
     rounds = parser.parse_args().rounds
     environment.start("real")
     print(f"{environment.current}\n")
-    print("| Shape | Window | ms | / TE ids | / TE lengths | Scratch | No limit | Its scratch |")
-    print("|---" * 8 + "|", flush=True)
+    header = "Shape", "Window", "ms", "/ TE ids", "/ TE lengths", "Scratch", "No limit"
+    header += "Its scratch", "Layer", "With `segment_descriptor`"
+    print("|", " | ".join(header), "|\n" + "|---" * len(header) + "|", flush=True)
     for shape in SHAPES:
         for window in WINDOWS:
             times, scratch = measure(shape, window, rounds)
@@ -139,6 +147,8 @@ def main():
                 f"{scratch['te_compat'] / scratch['TE lengths']:.3f}",
                 ratio("no limit", "te_compat"),
                 f"{scratch['no limit'] / scratch['te_compat']:.3f}",
+                ratio("layer", "TE layer"),
+                ratio("mended layer", "TE layer"),
             )
             print("|", " | ".join(map(str, cells)), "|", flush=True)
 

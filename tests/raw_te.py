@@ -60,14 +60,15 @@ def fused_attn(operands, descriptor, limit, *, window=None, layout="THD_THD_THD"
     )
 
 
-def flax_layer(operands, descriptor, limit):
+def flax_layer(operands, descriptor, limit, *, window=None, layer=None):
     """The same through the layer. Before 2.10 it fuses only with NVTE_FUSED_ATTN=1."""
     _, _, heads, size = operands["query"].shape
     typed = {"dtype": operands["query"].dtype} if current.before("2.12") else {}
-    layer = module("flax").DotProductAttention(
+    layer = (layer or module("flax").DotProductAttention)(
         head_dim=size,
         num_attention_heads=heads,
-        num_gqa_groups=heads,
+        num_gqa_groups=operands["key"].shape[2],
+        window_size=window,
         attn_mask_type="padding_causal",
         qkv_layout="thd_thd_thd",
         transpose_batch_sequence=False,

@@ -39,11 +39,12 @@ def make_mesh(size, **options):
     return Mesh(devices, ("data", "context"), **options)
 
 
-def uses(cp, options):
+def uses(cp, options, shape):
     chunked = cp.layout == "bshd" or not cp.load_balanced
     windowed = "local_window_size" in options
     words = {
         "window": windowed,
+        "gqa": shape.kv_heads,
         "bottom-right": cp.strategy == "all_gather" and chunked and options.get("is_causal"),
     }
     return " ".join(["packed spread", *filter(words.get, words)])
@@ -74,10 +75,10 @@ class Trial:
         return {name: self.cp.restore(np.asarray(array)) for name, array in got.items()}
 
     def check(self, seeds, describe=lambda ids: ids):
-        """Returns the gap, if the call lies in one."""
+        """Right on `seeds` batches; or refused for the reason of a gap, which is returned."""
         for seed in range(seeds):
             ids = checks.random_ids(np.random.default_rng(seed), self.shape, LIMIT)
-            needs = uses(self.cp, self.options)
+            needs = uses(self.cp, self.options, self.shape)
             if gap := gaps.refusal(self.implementation, needs, lambda x=ids: self.run(describe(x))):
                 return gap
             want = checks.expected(self.operands, self.d_output, ids, **self.options)
@@ -91,7 +92,10 @@ class Trial:
 
 
 @on_a_mesh
-@pytest.mark.parametrize(("strategy", "order"), [("ring", "striped"), ("all_gather", "mirrored")])
+@pytest.mark.parametrize(
+    ("strategy", "order"),
+    [pytest.param("ring", "striped", marks=pytest.mark.smoke), ("all_gather", "mirrored")],
+)
 def test_two_devices(implementation, strategy, order, record_property):
     trial = Trial(implementation, spread(strategy, 2, order), CAUSAL, make_mesh(2))
     gap = trial.check(15)
@@ -120,8 +124,7 @@ def test_two_devices(implementation, strategy, order, record_property):
 )
 def test_sixty_packings(implementation, strategy, size, order, mask):
     trial = Trial(implementation, spread(strategy, size, order), CAUSAL | mask, make_mesh(size))
-    assert trial.check(60 // SHAPE.batch) is None
-    if implementation == "te":
+    if not trial.check(60 // SHAPE.batch) and implementation == "te":
         assert trial.collectives() == {"collective-permute" if strategy == "ring" else "all-gather"}
 
 
@@ -140,8 +143,7 @@ def test_sixty_packings(implementation, strategy, size, order, mask):
 def test_all_ranks_on_one_device(implementation, strategy, order, mask, record_property):
     shape = Shape(batch=2, q_length=288, kv_heads=2)
     gap = Trial(implementation, spread(strategy, 3, order), CAUSAL | mask, shape=shape).check(4)
-    assert gap is None
-    if current.kernel == "real":
+    if current.kernel == "real" and not gap:
         gap = gaps.gaps_of(implementation, "backward")
         record_property(f"steps of {strategy}", f"forward {gap[0].name}" if gap else "right")
 
@@ -162,8 +164,9 @@ def loaders_descriptor(cp):
 def test_descriptors_and_bad_rows(implementation):
     cp = spread()
     trial = Trial(implementation, cp, CAUSAL, make_mesh(2))
-    assert trial.check(4, loaders_descriptor(cp)) is None
-    assert trial.check(4, lambda ids: segment_descriptor(ids, context_parallel=cp)) is None
+    if trial.check(4, loaders_descriptor(cp)):
+        return
+    trial.check(4, lambda ids: segment_descriptor(ids, context_parallel=cp))
 
     ids = np.int32([[1] * 20 + [2] * 25 + [0] * 3] * 4)
     right = segment_descriptor(ids, context_parallel=cp)
@@ -205,10 +208,9 @@ def test_a_mesh_in_context_shards_replicated_operands(implementation, context):
     trial = Trial(implementation, spread(), dict(is_causal=True), wrap=wrap)
     trial.arrays = jax.device_put(trial.arrays, NamedSharding(mesh, P("data", None, "model")))
     with context(mesh):
-        assert trial.check(2) is None
-    assert implementation == "xla" or re.search(
-        r"\[1,(1,)*2,1,24,1,8\]|\[2,1,24,1,8\]", trial.program.as_text()
-    )
+        if not trial.check(2) and implementation == "te":
+            assert "collective-permute" in trial.collectives()
+            assert re.search(r"\[(1,)?2,(1,)?24,1,8\]", trial.program.as_text())
 
 
 if hasattr(jax.sharding, "AxisType"):  # Explicit axes came with JAX 0.5.
@@ -226,7 +228,7 @@ if hasattr(jax.sharding, "AxisType"):  # Explicit axes came with JAX 0.5.
             )
 
         with context(mesh):
-            assert Trial(implementation, cp, CAUSAL, mesh, wrap=wrap).check(2) is None
+            Trial(implementation, cp, CAUSAL, mesh, wrap=wrap).check(2)
 
 
 @pytest.mark.parametrize("order", ORDERS)

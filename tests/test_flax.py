@@ -191,10 +191,14 @@ def test_through_the_nnx_bridge_with_stand_ins_that_do_not_fit():
 def test_the_example(implementation):
     example = runpy.run_path(ROOT / "examples" / "maxtext_block.py")
     batch = example["load"]()
-    output = example["run"](batch, jax.devices("cpu")[:2], implementation)
-    operands = dict(zip(OPERANDS, batch, strict=False))
-    want = checks.expected(operands, batch[0], batch[3], local_window_size=(31, 0))
-    checks.assert_right({"output": output}, *want)
+
+    def output():
+        return example["run"](batch, jax.devices("cpu")[:2], implementation)
+
+    if not gaps.refusal(implementation, "packed spread window", output):
+        operands = dict(zip(OPERANDS, batch, strict=False))
+        want = checks.expected(operands, batch[0], batch[3], local_window_size=(31, 0))
+        checks.assert_right({"output": output()}, *want)
 
 
 @pytest.mark.parametrize("layout", ["bshd", "thd"])

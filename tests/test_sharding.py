@@ -38,21 +38,31 @@ def check(implementation, operands, ids, d_output, uses="", **options):
         return checks.prepared(implementation, operands, ids, d_output, **options)
 
     if gaps.refusal(implementation, uses, build):
-        return None
-    program = build()
+        return
     segments = np.ones(d_output.shape[:2]) if ids is None else np.asarray(ids)
     want = checks.expected(operands, d_output, segments, **options)
-    checks.assert_right(program(operands, ids, d_output), *want)
-    return program
+    checks.assert_right(build()(operands, ids, d_output), *want)
 
 
-@pytest.mark.smoke
-def test_batch_and_heads_with_replicated_ids_gathers_no_operand(implementation, record_property):
+@pytest.mark.parametrize(
+    "ids_are",
+    [
+        pytest.param("replicated", marks=pytest.mark.smoke),
+        pytest.param("sharded", marks=pytest.mark.thorough),
+        pytest.param("constant", marks=pytest.mark.thorough),
+    ],
+)
+def test_batch_and_heads_sharded_alike_gathers_no_operand(implementation, ids_are, record_property):
     operands, d_output = PACKED.draw()
     mesh = make_mesh()
     operands = place(operands, mesh, query=ALIKE, key=ALIKE, value=ALIKE)
     d_output = jax.device_put(d_output, NamedSharding(mesh, ALIKE))
-    program = check(implementation, operands, IDS, d_output, **OPTIONS)
+    ids = place({"ids": IDS}, mesh, ids=P(("x", "y") if ids_are == "sharded" else None))["ids"]
+    attend = checks.attention(implementation, **OPTIONS)
+    passes = checks.both_passes(lambda x, ids: attend(x, IDS if ids_are == "constant" else ids))
+    program = checks.compiled(implementation, passes, operands, ids, d_output)
+    want = checks.expected(operands, d_output, IDS, **OPTIONS)
+    checks.assert_right(program(operands, ids, d_output), *want)
     assert not re.findall(r"(?:f32|bf16)\[\S* all-(?:gather|to-all)", program.as_text())
     record_property("sharded", "right")
 
@@ -98,8 +108,15 @@ def test_a_mesh_of_six_devices_and_a_batch_that_it_does_not_divide(implementatio
         ("bias", (4, 1, 16, 16), modern_context, None),
         ("sinks", (4,), legacy_context, {}),
         pytest.param("sinks", (4,), modern_context, None, marks=pytest.mark.smoke),
+        pytest.param("bias", (1, 4, 16, 16), modern_context, {}, marks=pytest.mark.thorough),
+        pytest.param(
+            "sinks", (4,), modern_context, dict(cp_resource="y"), marks=pytest.mark.thorough
+        ),
     ],
-    ids=["bias-misleading-guard", "row-bias-no-guard", "sinks-empty-guard", "sinks-no-guard"],
+    ids=[
+        *("bias-misleading-guard", "row-bias-no-guard", "sinks-empty-guard", "sinks-no-guard"),
+        *("bias-empty-guard", "sinks-misleading-guard"),
+    ],
 )
 def test_shared_gradients_ignore_the_guard(implementation, extra, shape, context, guard):
     operands, d_output = Shape(batch=4, q_length=16, qk_dim=8, extras={extra: shape}).draw()

@@ -75,10 +75,13 @@ def backward(problem: Problem, arrays: Arrays, over: Over) -> Arrays:
 
 def _forward_step(problem: Problem, arrays: Arrays) -> Arrays:
     part = shard.forward(problem, arrays)
-    spans = Spans(*(arrays[name] for name in shard.SPANS))
-    first, stop = spans.key_ranges(problem.q_length, None, None, False)
-    # The kernel writes statistics inside the spans alone.
-    stats = jnp.where((stop > first)[..., None], part["stats"], _NO_KEYS)
+    # The kernel writes statistics inside the spans alone. Rows are indexed by hand, because
+    # JAX 0.4 crashes on a mapped scatter inside a partitioned call.
+    start, length = arrays["q_start"], arrays["q_length"]
+    row, ends = jnp.arange(len(start))[:, None], jnp.zeros(part["stats"].shape[:2], jnp.int32)
+    ends = ends.at[row, start].max(start + length, mode="drop")
+    inside = lax.cummax(ends, axis=1) > jnp.arange(problem.q_length)[None]
+    stats = jnp.where(inside[..., None], part["stats"], _NO_KEYS)
     return {"output": part["output"], "stats": stats}
 
 

@@ -3,7 +3,8 @@
 The contract: for each slot i, document i covers `offset[i]` to `offset[i] + length[i]` of the
 flattened batch. The model is strict. A buffer of the wrong size or dtype raises. Spans that overlap
 or leave the buffer make every result NaN, since a partitioned program cannot call the host. Memory
-that the real kernel leaves unwritten holds `UNWRITTEN`. Known faults of a release are kept.
+that the real kernel leaves unwritten holds `UNWRITTEN`, or NaN among the statistics. Known faults
+of a release are kept.
 """
 
 import inspect
@@ -191,8 +192,8 @@ def _forward(call, results):
 
     index, size = call.stats_index()
     _expect("softmax statistics", results[1], jnp.float32, size)
-    stats = jnp.where(call.q_real[:, None], stats, -1e29)
-    stats = jnp.full(size, -1e29, jnp.float32).at[index].set(stats, mode="drop")
+    stats = jnp.where(call.q_real[:, None], stats, jnp.nan)
+    stats = jnp.full(size, jnp.nan, jnp.float32).at[index].set(stats, mode="drop")
     unused = [jnp.full(result.shape, UNWRITTEN) for result in results[2:-2]]
     return output, stats.reshape(results[1].shape), *unused, state, 0
 
