@@ -3,6 +3,8 @@
 import os
 import subprocess
 import sys
+import tempfile
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -39,7 +41,10 @@ def recording(session, tier, name):
 def pytest(session, stack, *arguments, wheel=None):
     kernel = "--kernel=modelled" if wheel else "--kernel=none"
     command = environments.python_for(stack), "-m", "pytest", "-q", "-p", "no:cacheprovider"
-    session.run(*command, kernel, *arguments, env=wheel and environments.variables(wheel))
+    variables = environments.variables(wheel) if wheel else {}
+    if stack != NEWEST:  # Faster for small programs. A JAX that lacked the flag would abort.
+        variables["XLA_FLAGS"] = "--xla_cpu_parallel_codegen_split_count=1"
+    session.run(*command, kernel, *arguments, env=variables)
 
 
 def in_parallel(function, items):
@@ -72,12 +77,22 @@ def matrix(session):
     def passes(name):
         start = time.monotonic()
         command = sys.executable, "-m", "nox", "--no-color", "-s", name
-        done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+        # Neighbouring releases lower to many of the same programs. JAX's cache is not safe for
+        # two writers, so each worker has its own.
+        variables = os.environ | {
+            "JAX_COMPILATION_CACHE_DIR": f"{compiled}/{threading.get_ident()}",
+            "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+        }
+        done = subprocess.run(
+            command, env=variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+        )
         shown = done.stdout if done.returncode else "\n".join(done.stdout.splitlines()[-3:])
         print(f"==== {name}, {time.monotonic() - start:.0f} s\n{shown}", flush=True)
         return done.returncode == 0
 
-    failed = [name for name, ok in zip(names, in_parallel(passes, names), strict=True) if not ok]
+    with tempfile.TemporaryDirectory() as compiled:
+        outcomes = in_parallel(passes, names)
+    failed = [name for name, ok in zip(names, outcomes, strict=True) if not ok]
     if failed:
         session.error(f"failed: {', '.join(failed)}")
     session.log(f"All {len(names)} sessions passed.")

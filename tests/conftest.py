@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+# The oracle's products are small, and BLAS threads that wait for a busy core take ten times as long.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 pytest.register_assert_rewrite("tests.checks", "tests.gaps")
 
 _NEEDS = {"te": ("real", "modelled"), "modelled": ("modelled",), "gpu": ("real",)}

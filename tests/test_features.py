@@ -11,6 +11,7 @@ import pytest
 
 from tests import checks, gaps
 from tests.checks import Shape
+from tests.environment import current
 
 LIMIT = 6
 CAUSAL = dict(is_causal=True)
@@ -102,7 +103,9 @@ def test_feature_is_right_or_refused(implementation, feature, record_property):
         return
     gap = refusal(backward=True)
     run = checks.prepared(implementation, *arguments, feature.uses, **options)
-    for seed in range(8 if "packed" in feature.uses else 1):
+    # The model runs once for each release, and all that differs between them shows at once.
+    packings = 2 if implementation == "te" and current.kernel == "modelled" else 8
+    for seed in range(packings if "packed" in feature.uses else 1):
         ids = _draw_ids(feature, seed)
         segments = feature.shape.unpacked_ids() if ids is None else ids
         want = checks.expected(operands, d_output, segments, **options)
