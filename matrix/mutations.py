@@ -61,6 +61,8 @@ MUTATIONS = (
     Mutation("unpacked padding is zeroed", "engine/shard.py",
              "[..., None, None], array, 0)", "[..., None, None], array, array)",
              "2.13.0", "descriptor_of_lengths"),
+    Mutation("a scale of 0 moves into the query", "engine/attention.py",
+             "if problem.options.scale == 0:", "if False:", "2.13.0", "masking_bias"),
     Mutation("bias is spread over heads", "engine/attention.py",
              "len(bias), problem.heads,", "len(bias), bias.shape[1],", "2.10.0", "te-bias"),
     Mutation("a bias for each row becomes heads", "engine/shard.py",

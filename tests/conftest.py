@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-# The oracle's products are small, and BLAS threads that wait for a busy core take ten times as long.
+# The oracle's products are small, and BLAS threads that wait for a busy core make them far slower.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 pytest.register_assert_rewrite("tests.checks", "tests.gaps")
 

@@ -58,7 +58,9 @@ FEATURES = (
     Feature("unpacked window", "window", Shape(), dict(is_causal=True, local_window_size=7)),
     Feature("unpacked two-sided", "window two-sided", Shape(), dict(local_window_size=7)),
     Feature("unpacked sinks", "sinks", Shape(extras={"sinks": (4,)}), CAUSAL),
-    Feature("bias", "bias", Shape(q_length=128, extras={"bias": (128, 128)}), CAUSAL),
+    Feature(
+        "bias", "bias", Shape(q_length=128, extras={"bias": (128, 128)}), dict(CAUSAL, scale=-0.1)
+    ),
     Feature(
         "window with bias",
         "window bias",

@@ -88,11 +88,10 @@ def test_tracing_from_several_threads(implementation):
 @pytest.mark.te
 def test_a_remat_policy_can_keep_the_context():
     def kernels(policy):
-        attend = jax.checkpoint(checks.attention("te", **OPTIONS), policy=policy)
-        operands, d_output, ids = EXAMPLES[0]
-        return str(jax.make_jaxpr(checks.both_passes(attend))(operands, ids, d_output)).count(
-            "te_compat_isolated"
-        )
+        attend = jax.checkpoint(checks.attention("te", is_causal=True), policy=policy)
+        operands, d_output, _ = EXAMPLES[0]
+        program = jax.make_jaxpr(checks.both_passes(attend))(operands, None, d_output)
+        return str(program).count("custom_vmap_call")
 
     if not gaps.refusal("te", "backward", lambda: kernels(None)):
         assert kernels(None) == 3

@@ -81,6 +81,8 @@ def attend(
 @partial(jax.jit, static_argnames="problem")
 def _attend(operands: Operands, spans: Spans | None, problem: Problem) -> jax.Array:
     query, key, value, bias, sinks, seed = operands
+    if problem.options.scale == 0:  # The kernel divides by it for the gradient of a bias.
+        query, problem = query * 0, replace(problem, options=replace(problem.options, scale=1.0))
     if spare := problem.kv_length - key.shape[1]:
         key, value = (jnp.pad(x, ((0, 0), (0, spare), (0, 0), (0, 0))) for x in (key, value))
 

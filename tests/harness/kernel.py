@@ -232,7 +232,8 @@ def _backward(call, results):
 
     shape = buffers.bias.shape
     if call.has_bias and (shape[:2] == (1, call.heads) or call.machine.since("2.13")):
-        extra[3] = d_logits.sum(axis=[at for at in (0, 1) if shape[at] == 1]).reshape(shape)
+        unscaled = scaled / call.config.scaling_factor
+        extra[3] = unscaled.sum(axis=[at for at in (0, 1) if shape[at] == 1]).reshape(shape)
     if call.has_sinks:
         # The extension always reserves a place for the bias, which the library takes for the sinks
         # if there is no bias. On the GPU that empty buffer reads as zeros.
