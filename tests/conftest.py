@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+# The oracle's products are small, and BLAS threads that wait for a busy core make them far slower.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 pytest.register_assert_rewrite("tests.checks", "tests.gaps")
 
 _NEEDS = {"te": ("real", "modelled"), "modelled": ("modelled",), "gpu": ("real",)}
@@ -29,6 +31,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     from tests import environment, results
 
+    config.addinivalue_line("markers", "thorough: too slow to run on every release's model")
     kernel = config.getoption("--kernel")
     if kernel == "modelled":
         from tests import harness

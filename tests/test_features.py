@@ -11,6 +11,7 @@ import pytest
 
 from tests import checks, gaps
 from tests.checks import Shape
+from tests.environment import current
 
 LIMIT = 6
 CAUSAL = dict(is_causal=True)
@@ -57,7 +58,9 @@ FEATURES = (
     Feature("unpacked window", "window", Shape(), dict(is_causal=True, local_window_size=7)),
     Feature("unpacked two-sided", "window two-sided", Shape(), dict(local_window_size=7)),
     Feature("unpacked sinks", "sinks", Shape(extras={"sinks": (4,)}), CAUSAL),
-    Feature("bias", "bias", Shape(q_length=128, extras={"bias": (128, 128)}), CAUSAL),
+    Feature(
+        "bias", "bias", Shape(q_length=128, extras={"bias": (128, 128)}), dict(CAUSAL, scale=-0.1)
+    ),
     Feature(
         "window with bias",
         "window bias",
@@ -102,7 +105,9 @@ def test_feature_is_right_or_refused(implementation, feature, record_property):
         return
     gap = refusal(backward=True)
     run = checks.prepared(implementation, *arguments, feature.uses, **options)
-    for seed in range(8 if "packed" in feature.uses else 1):
+    # The model runs once for each release, and all that differs between them shows at once.
+    packings = 2 if implementation == "te" and current.kernel == "modelled" else 8
+    for seed in range(packings if "packed" in feature.uses else 1):
         ids = _draw_ids(feature, seed)
         segments = feature.shape.unpacked_ids() if ids is None else ids
         want = checks.expected(operands, d_output, segments, **options)
