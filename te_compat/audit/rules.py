@@ -53,6 +53,7 @@ _SUCCESSORS = {
 _DESCRIPTOR = (
     "Call te_compat.segment_descriptor(segment_ids, segment_pos), which fits every release."
 )
+_OUR_LAYER = "or use te_compat.flax.DotProductAttention"
 _BY_VERSION = "or keep it under a version check"
 
 
@@ -134,7 +135,7 @@ RULES = {
             "{name} without dtype turns from unfused to fused attention for 16-bit input, "
             "which reduces a dense mask to one length a row"
         ),
-        _fixed("Pass the dtype of the input before 2.12, so that all releases take one path."),
+        _fixed(f"Pass the dtype of the input before 2.12, {_OUR_LAYER}."),
     ),
     "missing-module": Rule("raises", _fixed("{name} does not exist"), _replace_name),
     "missing-name": Rule("raises", _fixed("{name} has no {listed}"), _replace_name),
@@ -183,7 +184,7 @@ RULES = {
     "layer-dtype-given": Rule(
         "deprecated",
         _fixed("passing dtype to {name} is deprecated, and raises if the input has another"),
-        _fixed("Pass dtype only before 2.12, where 16-bit input needs it to be fused."),
+        _fixed(f"Pass dtype only before 2.12, where fusing 16-bit input needs it, {_OUR_LAYER}."),
     ),
     "ignored-variable": Rule(
         "deprecated", _fixed("{name} is no longer read"), _fixed("Stop setting {name}.")
