@@ -81,7 +81,7 @@ def matrix(session):
         # two writers, so each worker has its own.
         variables = os.environ | {
             "JAX_COMPILATION_CACHE_DIR": f"{compiled}/{threading.get_ident()}",
-            "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+            "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "1" if "core" in name else "0.1",
         }
         done = subprocess.run(
             command, env=variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
@@ -103,7 +103,7 @@ def matrix(session):
 @each("stack", CORE_STACKS, lambda stack: stack.name)
 def core(session, stack):
     """The tests that need no TransformerEngine, on the newest and the oldest JAX."""
-    pytest(session, stack, *session.posargs)
+    pytest(session, stack, "-m", "" if stack == NEWEST else "not thorough", *session.posargs)
 
 
 @nox.session
@@ -129,7 +129,7 @@ def newest(session, release):
 @each("record", BUILDS, lambda build: build.name)
 def build(session, record):
     """The smoke tests on a release's Python under the version string of another build."""
-    arguments = [f"--modelled-release={record.behaves_as}", "-m", "te and smoke"]
+    arguments = [f"--modelled-release={record.behaves_as}", "-m", "te and smoke and not modelled"]
     arguments += ["--modelled-rocm"] * record.is_rocm + recording(session, "builds", record.name)
     stack = BY_VERSION[record.behaves_as].stack
     pytest(session, stack, *arguments, wheel=environments.relabelled(record))

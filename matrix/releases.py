@@ -57,8 +57,8 @@ RELEASES = (
     Release("2.20.2", JAX_0_6),
     Release("2.21.0", JAX_0_6),
 )
-THOROUGH = ("2.13.0", "2.19.0", "2.21.0")
-"""These also run the slow tests of context parallelism; the last release does on the newest JAX."""
+THOROUGH = ("1.12.0", "2.13.0", "2.19.0")
+"""These also run the tests marked thorough, as the last release does on the newest JAX."""
 BY_VERSION = {release.version: release for release in RELEASES}
 
 SUPERSEDED = {"2.6.0": "2.6.0.post1"}

@@ -79,6 +79,7 @@ def test_changing_one_document_changes_no_other(implementation):
             )
 
 
+@pytest.mark.thorough
 def test_bad_rows_of_cross_attention_are_marked(implementation):
     q_ids = [[1, 1, 2, 2, 1, 1, 0, 0], [0, 1, 1, 1, 2, 2, 2, 0], [9, 9, 4, 4, 4, 0, 0, 0]]
     kv_ids = [[1, 1, 1, 2, 2, 2, 0, 0], [2, 2, 1, 1, 0, 0, 0, 0], [0, 9, 9, 9, 3, 4, 4, 4]]
@@ -90,6 +91,7 @@ def test_bad_rows_of_cross_attention_are_marked(implementation):
     checks.assert_right(got, *checks.expected(operands, d_output, ids), rows=[2])
 
 
+@pytest.mark.thorough
 def test_no_limit_is_right_for_few_and_for_many_documents(implementation):
     """The counts lie on both sides of each size that the kernel is prepared for."""
     shape = Shape(batch=2, q_length=160, heads=2)
@@ -126,6 +128,7 @@ def described(implementation, segments):
     return lambda segments: run(OPERANDS, segments, D_OUTPUT)
 
 
+@pytest.mark.thorough
 def test_descriptor_of_raw_ids_is_read_by_runs_unless_it_was_reordered(implementation):
     def of(row, positions):
         ids, at = np.int32([row, cases.ORDINARY]), np.int32([positions, [0, 1, 2, 3] * 2])
@@ -151,6 +154,7 @@ def test_descriptor_of_lengths_is_right_padded_rows(implementation):
     ]
 
 
+@pytest.mark.thorough
 def test_descriptor_of_offsets_may_end_with_the_rows_end_but_not_leave_it(implementation):
     def of(lengths, offsets):
         return descriptor(

@@ -249,6 +249,7 @@ def test_bad_fields_and_arguments(fields, call, error, message):
         make(**fields).apply({}, *QKV, **call)
 
 
+@pytest.mark.thorough
 def test_maxtexts_dense_mask_is_honoured_and_a_hole_is_marked(implementation):
     """Its padding is a block of its own, of which TE's kernel would take the first column alone."""
     ids = np.int32([[1] * 5 + [2] * 3, [1] * 8])

@@ -76,8 +76,10 @@ def test_batch_and_heads_sharded_alike_gathers_no_operand(implementation, ids_ar
                 query=P("z", "x", "y"), key=P(None, "y", None, "x"), value=P("y"), ids=P("x", "z")
             ),
         ),
-        (2, dict(query=P("x", None, ("z", "y")), ids=P("y"))),
-        (4, dict(key=ALIKE)),
+        pytest.param(
+            2, dict(query=P("x", None, ("z", "y")), ids=P("y")), marks=pytest.mark.thorough
+        ),
+        pytest.param(4, dict(key=ALIKE), marks=pytest.mark.thorough),
     ],
     ids=["all-unlike", "more-shards-than-key-heads", "query-replicated"],
 )
@@ -88,6 +90,7 @@ def test_operands_sharded_unlike(implementation, kv_heads, specs):
     check(implementation, operands, operands.pop("ids"), d_output, uses, **OPTIONS)
 
 
+@pytest.mark.thorough
 def test_a_mesh_of_six_devices_and_a_batch_that_it_does_not_divide(implementation):
     mesh = Mesh(np.array(jax.devices("cpu")[5::-1]).reshape(2, 3), ("x", "y"))
     operands, d_output = Shape(batch=4, q_length=16, qk_dim=8, heads=6, kv_heads=2).draw()
@@ -162,8 +165,13 @@ def test_shards_draw_different_dropout_masks(implementation):
 
 if hasattr(jax.sharding, "AxisType"):  # Explicit axes came with JAX 0.5.
 
-    @pytest.mark.smoke
-    @pytest.mark.parametrize("context", [modern_context, contextlib.nullcontext])
+    @pytest.mark.parametrize(
+        "context",
+        [
+            pytest.param(modern_context, marks=pytest.mark.smoke),
+            pytest.param(contextlib.nullcontext, marks=pytest.mark.thorough),
+        ],
+    )
     def test_explicit_axes(implementation, context):
         mesh = make_mesh(axis_types=(jax.sharding.AxisType.Explicit,) * 3)
         operands, d_output = PACKED.draw()

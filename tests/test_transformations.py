@@ -27,7 +27,9 @@ def run(implementation, attend, operands, ids, d_output, uses=""):
     return program(operands, ids, d_output)
 
 
-@pytest.mark.parametrize("over", ["vmap", "nested vmap", "scan"])
+@pytest.mark.parametrize(
+    "over", ["vmap", pytest.param("nested vmap", marks=pytest.mark.thorough), "scan"]
+)
 def test_mapping_over_examples(implementation, over):
     attend = checks.attention(implementation, **OPTIONS)
     mapped = {
@@ -42,6 +44,7 @@ def test_mapping_over_examples(implementation, over):
     checks.assert_right(run(implementation, mapped, operands, ids, d_output), want)
 
 
+@pytest.mark.thorough
 def test_vmap_over_the_cotangent_alone(implementation):
     operands, _, ids = EXAMPLES[0]
     passes = checks.both_passes(checks.attention(implementation, **OPTIONS))
@@ -52,6 +55,7 @@ def test_vmap_over_the_cotangent_alone(implementation):
         checks.assert_right(mapped(operands, ids, cotangents), want)
 
 
+@pytest.mark.thorough
 def test_vmap_gives_each_example_its_own_bias_gradient(implementation):
     shape = Shape(batch=2, q_length=128, extras={"bias": (1, 4, 128, 128)})
     examples = [shape.draw(seed) for seed in range(2)]
@@ -73,6 +77,7 @@ def test_x64(implementation):
     checks.assert_right(got, *checks.expected(operands, d_output, ids, **OPTIONS))
 
 
+@pytest.mark.thorough
 def test_tracing_from_several_threads(implementation):
     def job(limit):
         operands, d_output, ids = EXAMPLES[limit % 2]
@@ -162,6 +167,7 @@ def test_a_window_with_dropout(implementation, record_property):
     record_property("window with dropout", "right")
 
 
+@pytest.mark.thorough
 def test_a_key_without_a_rate_changes_nothing(implementation):
     operands, d_output, ids = EXAMPLES[0]
     attend = checks.attention(implementation, dropout_key=jax.random.key(0, impl="rbg"), **OPTIONS)

@@ -31,6 +31,7 @@ def test_the_mesh_says_what_the_sharding_says(shape):
 @pytest.mark.te
 @pytest.mark.modelled
 @pytest.mark.parametrize("dropout_rate", [0.0, 0.5])
+@pytest.mark.thorough
 def test_a_backward_pass_on_other_shards_is_right_or_nan(dropout_rate):
     operands, d_output = Shape(batch=2, q_length=8, heads=2, qk_dim=8).draw()
     ids = np.int32([[1, 1, 1, 2, 2, 2, 3, 3]] * 2)
