@@ -4,7 +4,7 @@ import ast
 import contextlib
 from collections.abc import Callable
 
-from te_compat.audit import api, names, releases
+from te_compat.audit import api, names, releases, syntax
 from te_compat.audit.definitions import Definitions
 from te_compat.audit.scope import Scope, Stop
 from te_compat.audit.source import Site
@@ -57,8 +57,7 @@ class _Module(Definitions):
         return next((trace.exports for trace in traces), {})
 
     def imported(self, dotted: str, name: str) -> Value:
-        joined = dotted + name if dotted.endswith(".") else f"{dotted}.{name}"
-        return self._exports(dotted).get(name) or Foreign(joined)
+        return self._exports(dotted).get(name) or Foreign(syntax.submodule(dotted, name))
 
     def _bind(self, name: str, value: Value) -> None:
         scope = self.run.scope

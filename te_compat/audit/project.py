@@ -12,6 +12,7 @@ from pathlib import Path
 
 from te_compat.audit import api, discovery, modules, parsing, releases, relevance, source, syntax
 from te_compat.audit.findings import FileVerdict, Question
+from te_compat.audit.layout import Layout
 from te_compat.audit.parsing import UnreadableError
 from te_compat.audit.report import Report
 from te_compat.audit.rules import SEVERITIES
@@ -33,9 +34,9 @@ def audit(paths: Sequence[str], start: str | None = None, end: str | None = None
     report = Report(releases.versions(first)[0] if first else None, releases.versions(last)[0])
     listing = discovery.discover(paths)
     report.errors += ((path.as_posix(), cause) for path, cause in listing.errors)
-    project = _Project(report)
+    project = _Project(report, listing.code)
     with _room_for_trees():
-        project.read(listing.code)
+        project.read()
         project.walk()
 
     traces = [trace for found in project.traces.values() for trace in found]
@@ -51,7 +52,7 @@ def audit(paths: Sequence[str], start: str | None = None, end: str | None = None
 
     runs_on = api.EVERY_RELEASE
     for path, found in project.traces.items():
-        verdict = FileVerdict(project.sources[path], found, question, project.is_whole(path))
+        verdict = FileVerdict(project.sources[path], found, question, project.layout.is_whole(path))
         verdict.add_to(report)
         runs_on &= ~verdict.broken
         report.files_using_te += any(trace.passed or trace.failed for trace in found)
@@ -79,26 +80,23 @@ def _room_for_trees() -> Iterator[None]:
 class _Project:
     """The audited files, by absolute path. Only the trees that are walked are kept."""
 
-    def __init__(self, report: Report) -> None:
+    def __init__(self, report: Report, paths: list[Path]) -> None:
         self._report = report
+        self._given = {Path(os.path.abspath(path)): path for path in paths}
+        self.layout = Layout(self._given)
         self.sources: dict[Path, source.Source] = {}
         self.traces: dict[Path, list[Trace]] = {}
-        self._given: dict[Path, Path] = {}
         self._texts: dict[Path, str] = {}
-        self._importers: defaultdict[str, list[Path]] = defaultdict(list)
-        self._exporters: defaultdict[str, set[Path]] = defaultdict(set)
         self._exported: set[str] = set()
 
-    def read(self, paths: list[Path]) -> None:
-        for given in paths:
-            self._given[path := Path(os.path.abspath(given))] = given
+    def read(self) -> None:
+        for path, given in self._given.items():
             with self._naming_errors(path):
                 read = source.read(given)
                 self._report.files += 1
                 self._report.errors += ((given.as_posix(), cause) for cause in read.errors)
                 self._texts[path] = read.text
-                for word in syntax.imported_words(read.tree):
-                    self._importers[word].append(path)
+                self.layout.add_imports(path, syntax.imported_modules(read.tree))
                 if relevance.mentions_te(read.text):
                     self.sources[path] = read
 
@@ -135,47 +133,14 @@ class _Project:
                         queue.append(user)
                         waiting.add(user)
 
-    def _users(self, path: Path) -> Iterator[Path]:
+    def _users(self, path: Path) -> list[Path]:
         """The files that may take from this one something that came from TransformerEngine."""
         exported = {name for trace in self.traces[path] for name in trace.exports}
-        if not exported or path.suffix != ".py":
-            return
-        stem = _module_path(path).name
-        self._exporters[stem].add(path)
         self._exported |= exported
-        mentions = re.compile("|".join([r"import\s+\*", *(rf"\b{name}\b" for name in exported)]))
-        relative = self._importers[""] if path.stem == "__init__" else []
-        for user in [*self._importers[stem], *(x for x in relative if path.parent in x.parents)]:
-            if user != path and mentions.search(self._texts.get(user, "")):
-                yield user
+        words = ("import *", *exported)
+        importers = self.layout.importers(path) if exported else []
+        return [x for x in importers if any(word in self._texts.get(x, "") for word in words)]
 
     def _imported(self, importer: Path, dotted: str) -> list[Trace]:
-        parts = [part for part in dotted.split(".") if part]
-        if level := len(dotted) - len(dotted.lstrip(".")):
-            base = importer.parents[min(level, len(importer.parents)) - 1].joinpath(*parts)
-            candidates = [x for x in self._exporters.get(base.name, ()) if _module_path(x) == base]
-        else:
-            named = self._exporters.get(parts[-1], ()) if parts else ()
-            candidates = [x for x in named if self._answers_to(x, parts, importer)]
-        nearest = max(
-            sorted(candidates), key=lambda x: len(os.path.commonpath([x, importer])), default=None
-        )
-        return self.traces.get(nearest, []) if nearest and nearest != importer else []
-
-    def _answers_to(self, path: Path, parts: list[str], importer: Path) -> bool:
-        """Whether an absolute import finds it, from a folder that could be on ``sys.path``."""
-        module = _module_path(path)
-        if list(module.parts[-len(parts) :]) != parts:
-            return False
-        root = module.parents[len(parts) - 1]
-        return root == importer.parent or root / "__init__.py" not in self._given
-
-    def is_whole(self, path: Path) -> bool:
-        """False if it is part of a package whose top is outside the audit."""
-        marks = (folder / "__init__.py" for folder in path.parents)
-        inside = [mark in self._given for mark in marks if os.path.exists(mark)]
-        return all(inside)
-
-
-def _module_path(path: Path) -> Path:
-    return path.parent if path.stem == "__init__" else path.with_suffix("")
+        path = self.layout.resolve(importer, dotted)
+        return self.traces.get(path, []) if path else []

@@ -64,13 +64,21 @@ def sets_state(function: ast.AST) -> bool:
     )
 
 
-def imported_words(tree: ast.AST) -> set[str]:
-    words: set[str] = set()
+def imported_modules(tree: ast.AST) -> set[str]:
+    """Every dotted name that may be a module which it imports, with leading dots if relative."""
+    found: set[str] = set()
     for node in statements(tree):
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            names = [getattr(node, "module", None) or ".", *(alias.name for alias in node.names)]
-            words.update(word for name in names for word in name.split("."))
-    return words
+        if isinstance(node, ast.Import):
+            for parts in (alias.name.split(".") for alias in node.names):
+                found.update(".".join(parts[: at + 1]) for at in range(len(parts)))
+        elif isinstance(node, ast.ImportFrom):
+            module = "." * node.level + (node.module or "")
+            found.update([module], (submodule(module, alias.name) for alias in node.names))
+    return found
+
+
+def submodule(dotted: str, name: str) -> str:
+    return dotted + name if dotted.endswith(".") else f"{dotted}.{name}"
 
 
 def exception_names(*types: ast.expr | None) -> frozenset[str]:

@@ -104,16 +104,18 @@ def _plan() -> Seen:
                 trials.plan(feature, backward=direction == "backward")
                 row[direction] = True
         except Exception as error:
-            failure = _failure(error)
-            is_refusal = isinstance(error, UnsupportedError) and not error.__cause__
-            if isinstance(error, UnsupportedError) and is_refusal:
-                row["reason"] = f"for {error.feature}, it needs {error.needs}"
-            else:
-                row["reason"] = _failure(error.__cause__ or error)["error"].splitlines()[0]
+            row["reason"] = _reason(error)
             if not features:  # The first is the one that every user needs.
-                failures[PLANNING] = failure
+                failures[PLANNING] = _failure(error)
         features.append(row)
     return {"features": features, "failures": failures}
+
+
+def _reason(error: Exception) -> str:
+    if not isinstance(error, UnsupportedError):
+        return _failure(error)["error"].splitlines()[0]
+    said = error.found.partition("it said: ")[2].partition("\n")[0]
+    return said or f"for {error.feature}, it needs {error.needs}"
 
 
 def _run() -> Seen:

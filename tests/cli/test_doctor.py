@@ -179,6 +179,7 @@ def test_cudnn_9_19_stops_2_17_and_no_other(examine_here, machine):
     found = examine_here("packed attention", run=is_2_17)
     problems = [(problem["id"], problem["mend"]) for problem in found["problems"]]
     assert problems == [("old-cudnn", "pip install 'nvidia-cudnn-cu13>=9.22'")] * is_2_17
+    assert str(found["features"][0]["reason"]).startswith("for the backward pass") == is_2_17
 
 
 def test_every_feature_is_a_call_that_fused_attention_takes(monkeypatch):
