@@ -38,7 +38,7 @@ class Layout:
             for parts, path in self._modules.get(wanted[-1], ())
             if parts[-len(wanted) :] == wanted
         ]
-        matches.sort(key=lambda match: -len(os.path.commonprefix([match[0], importer.parts])))
+        matches.sort(key=lambda match: -len(os.path.commonpath([match[1], importer])))
         for parts, path in matches:
             root = Path(*parts[: -len(wanted)])
             if root == importer.parent or root / "__init__.py" not in self._paths:
