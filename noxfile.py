@@ -137,13 +137,14 @@ def build(session, record):
 
 @nox.session(venv_backend="venv")
 def package(session):
-    """The demo outside the checkout, installed from a built wheel and from a git URL."""
+    """The demo and the audit outside the checkout, installed from a wheel and from a git URL."""
     scratch = Path(session.create_tmp()).absolute()
     session.run("python", "-m", "pip", "wheel", "--quiet", "--no-deps", "-w", scratch, ROOT)
     session.chdir(scratch)
     for source in (*scratch.glob("*.whl"), f"git+{ROOT.as_uri()}"):
         session.install(source)
         session.run("python", "-m", "te_compat.demo", "--implementation", "xla")
+        session.run("te-compat", "audit", ROOT / "examples")
         typed = "import importlib.resources as r; r.files('te_compat').joinpath('py.typed').open()"
         session.run("python", "-c", typed)
         session.run("python", "-m", "pip", "uninstall", "--quiet", "--yes", "te-compat")
@@ -173,6 +174,12 @@ def support(session):
     session.run(environments.python_for(NEWEST), "-m", "matrix.support")
     if "--check" in session.posargs and page.read_text() != before:
         session.error("docs/support.md was out of date and has been rewritten: commit it")
+
+
+@nox.session
+def api(session):
+    """Write the audit's API data from the wheels of all releases."""
+    session.run(environments.python_for(NEWEST), "-m", "matrix.api")
 
 
 @nox.session

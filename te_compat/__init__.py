@@ -1,6 +1,6 @@
 """Packed attention with one signature and one right result on every TransformerEngine release.
 
-The names in ``__all__`` and `te_compat.flax.DotProductAttention` are the public interface; the rest
+The names in ``__all__`` and `te_compat.flax.DotProductAttention` are public, and every other name
 is private. They load on first use, so importing this package imports neither JAX nor TE.
 """
 

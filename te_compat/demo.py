@@ -8,10 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from te_compat import TECompatError, _oracle, check_segments, detect, fused_attention
+from te_compat import TECompatError, _self_check, check_segments, detect
 
 _BATCH, _LENGTH, _HEADS, _HEAD_SIZE = 4, 1024, 4, 64
-_TOLERANCE = 0.02  # Of the largest value. Rounding to bfloat16 gives under a third of that.
 
 
 def _pack() -> tuple[np.ndarray, np.ndarray]:
@@ -40,38 +39,19 @@ def _main() -> int:
     print(f"Found {detect()}; JAX {jax.__version__} runs on {jax.devices()[0].device_kind}.")
     print(f"Packed {_BATCH} rows of {_LENGTH} bytes, with up to {limit} paragraphs in a row.")
     embeddings = np.random.default_rng(0).normal(size=(4, 256, _HEADS, _HEAD_SIZE))
-    query, key, value, d_output = embeddings.astype(jnp.bfloat16)[:, tokens]
-    operands = {"query": query, "key": key, "value": value}
-
-    def both_passes(operands: dict[str, jax.Array], ids: jax.Array) -> dict[str, jax.Array]:
-        output, pull_back = jax.vjp(
-            lambda operands: fused_attention(
-                **operands,
-                segments=ids,
-                max_segments_per_seq=limit,
-                is_causal=True,
-                implementation=implementation,
-            ),
-            operands,
-        )
-        return {"output": output, **pull_back(d_output)[0]}
-
+    arrays = embeddings.astype(jnp.bfloat16)[:, tokens]
     try:
-        program = jax.jit(both_passes).lower(operands, ids).compile()
+        ran, errors = _self_check.run(
+            arrays, ids, max_segments_per_seq=limit, implementation=implementation
+        )
     except TECompatError as error:
         print(error, file=sys.stderr)
         return 1
-    ran = "te" if "te_fused_attn_forward" in str(program.as_text()) else "xla"
     print(f'Ran implementation="{ran}", forward and backward. Error against the oracle:')
-    got = program(operands, ids)
-    errors = []
-    for name, want in _oracle.attention(
-        operands, _oracle.visibility(ids, is_causal=True), d_output
-    ).items():
-        errors.append(np.abs(np.asarray(got[name], np.float32) - want).max() / np.abs(want).max())
-        print(f"  {name if name == 'output' else f'{name} gradient':15}{errors[-1]:.2%}")
-    is_right = all(error <= _TOLERANCE for error in errors)
-    print("Right to within rounding." if is_right else f"WRONG: over {_TOLERANCE:.0%}.")
+    for name, size in errors.items():
+        print(f"  {name if name == 'output' else f'{name} gradient':15}{size:.2%}")
+    is_right = all(size <= _self_check.TOLERANCE for size in errors.values())
+    print("Right to within rounding." if is_right else f"WRONG: over {_self_check.TOLERANCE:.0%}.")
     return 0 if is_right else 1
 
 

@@ -31,7 +31,6 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     from tests import environment, results
 
-    config.addinivalue_line("markers", "thorough: too slow to run on every release's model")
     kernel = config.getoption("--kernel")
     if kernel == "modelled":
         from tests import harness

@@ -2,7 +2,7 @@
 
 import pytest
 
-from te_compat import demo
+from te_compat import _self_check, demo
 from tests import checks
 
 
@@ -19,9 +19,9 @@ def test_it_says_what_ran(implementation, monkeypatch, capsys):
 
 
 def test_it_fails_when_documents_leak(monkeypatch, capsys):
-    attend = demo.fused_attention
+    attend = _self_check.fused_attention
     monkeypatch.setattr(
-        demo, "fused_attention", lambda **named: attend(**named | {"segments": None})
+        _self_check, "fused_attention", lambda **named: attend(**named | {"segments": None})
     )
     monkeypatch.setattr("sys.argv", ["demo", "--implementation", "xla"])
     assert demo._main() == 1 and "WRONG" in capsys.readouterr().out

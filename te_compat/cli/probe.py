@@ -119,12 +119,13 @@ def _reason(error: Exception) -> str:
 
 
 def _run() -> Seen:
+    from te_compat._self_check import TOLERANCE
     from te_compat.cli import trials
 
     errors = trials.errors_against_oracle()
-    is_right = all(error <= trials.TOLERANCE for error in errors.values())
+    is_right = all(error <= TOLERANCE for error in errors.values())
     finite = {name: error if math.isfinite(error) else None for name, error in errors.items()}
-    return {"run": {"passed": is_right, "tolerance": trials.TOLERANCE, "errors": finite}}
+    return {"run": {"passed": is_right, "tolerance": TOLERANCE, "errors": finite}}
 
 
 _STEPS = {IMPORTING: _import, STARTING: _start, PLANNING: _plan, RUNNING: _run}

@@ -6,9 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from te_compat import _oracle, fused_attention
+from te_compat import _self_check, fused_attention
 
-TOLERANCE = 0.02  # Of the largest value. Rounding to bfloat16 gives under a third of that.
 _BATCH, _LENGTH, _HEADS = 2, 256, 4
 _PACKED: dict[str, Any] = {"max_segments_per_seq": 4, "is_causal": True, "implementation": "te"}
 
@@ -69,19 +68,5 @@ def errors_against_oracle() -> dict[str, float]:
         [np.repeat([7, 3, 0, 9], [100, 1, 27, 128]), np.repeat([2, 1, 0], [57, 150, 49])], np.int32
     )
     noise = np.random.default_rng(0).normal(size=(4, _BATCH, _LENGTH, _HEADS, 64))
-    query, key, value, d_output = noise.astype(jnp.bfloat16)
-    operands = {"query": query, "key": key, "value": value}
-
-    @jax.jit
-    def both_passes(operands: dict[str, Any], ids: jax.Array) -> dict[str, jax.Array]:
-        output, pull_back = jax.vjp(
-            lambda given: fused_attention(**(given | _PACKED), segments=ids), operands
-        )
-        return {"output": output, **pull_back(d_output)[0]}
-
-    got = both_passes(operands, ids)
-    wanted = _oracle.attention(operands, _oracle.visibility(ids, is_causal=True), d_output)
-    return {
-        name: float(np.abs(np.asarray(got[name], np.float32) - want).max() / np.abs(want).max())
-        for name, want in wanted.items()
-    }
+    arrays = noise.astype(jnp.bfloat16)
+    return _self_check.run(arrays, ids, max_segments_per_seq=4, implementation="te")[1]
