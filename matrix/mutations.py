@@ -119,7 +119,7 @@ MUTATIONS = (
     Mutation("a ring step has its own window", "engine/steps.py",
              "(left - hops) // order.ranks", "left // order.ranks", "2.13.0", "sixty and ring-4-striped"),
     Mutation("statistics outside a step's spans are dropped", "engine/ranks.py",
-             'part["stats"], _NO_KEYS)', 'part["stats"], part["stats"])', "2.13.0", "two_devices"),
+             'part["stats"], _NO_KEYS)', 'part["stats"], part["stats"])', "2.1.0", "two_devices"),
     Mutation("key gradients go home", "engine/ranks.py",
              "gradients, -hops, over)", "gradients, 0, over)", "2.13.0", "two_devices"),
     Mutation("statistics by slot are refused", "engine/support.py",

@@ -75,7 +75,7 @@ def backward(problem: Problem, arrays: Arrays, over: Over) -> Arrays:
 
 def _forward_step(problem: Problem, arrays: Arrays) -> Arrays:
     part = shard.forward(problem, arrays)
-    # The kernel writes statistics inside the spans alone. Rows are indexed by hand, because
+    # Before 2.2 the statistics outside the spans are rubbish. Rows are indexed by hand, because
     # JAX 0.4 crashes on a mapped scatter inside a partitioned call.
     start, length = arrays["q_start"], arrays["q_length"]
     row, ends = jnp.arange(len(start))[:, None], jnp.zeros(part["stats"].shape[:2], jnp.int32)

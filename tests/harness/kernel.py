@@ -192,8 +192,10 @@ def _forward(call, results):
 
     index, size = call.stats_index()
     _expect("softmax statistics", results[1], jnp.float32, size)
-    stats = jnp.where(call.q_real[:, None], stats, jnp.nan)
-    stats = jnp.full(size, jnp.nan, jnp.float32).at[index].set(stats, mode="drop")
+    # From 2.2 the extension fills the buffer for packed input beforehand.
+    before = -1e29 if call.packed and call.machine.since("2.2") else jnp.nan
+    stats = jnp.where(call.q_real[:, None], stats, before)
+    stats = jnp.full(size, before, jnp.float32).at[index].set(stats, mode="drop")
     unused = [jnp.full(result.shape, UNWRITTEN) for result in results[2:-2]]
     return output, stats.reshape(results[1].shape), *unused, state, 0
 
