@@ -13,7 +13,7 @@ import nox
 
 sys.path.insert(0, str(Path(__file__).parent))
 
-from matrix import ROOT, environments, new_releases
+from matrix import ROOT, environments, new_releases, real_kernel
 from matrix.mutations import MUTATIONS, is_caught
 from matrix.releases import BUILDS, BY_VERSION, JAX_0_4, NEWEST, RELEASES, THOROUGH, Stack
 
@@ -154,16 +154,9 @@ def package(session):
 @each_release(RELEASES)
 def gpu(session, release):
     """Install the release with its libraries and run the suite on the real kernel, or fail."""
-    cuda, version = release.cuda, release.version
-    stack = NEWEST if release.has_shardy else release.stack
-    session.install(*stack.requirements, f"jax[cuda{cuda}]", "pytest", "pydantic")
-    # The JAX extension is compiled here, against the headers of the packages above.
-    session.install("setuptools", "wheel", "pybind11", "ninja", "nvidia-cudnn-frontend")
-    extras = "jax,core-cu13" if cuda == 13 else "jax"
-    session.install("--no-build-isolation", f"transformer-engine[{extras}]=={version}")
-    session.run(
-        "python", "-m", "pytest", "--kernel=real", "-m", "te", *recording(session, "gpu", version)
-    )
+    variables = real_kernel.install(session, release)
+    arguments = "--kernel=real", "-m", "te", *recording(session, "gpu", release.version)
+    session.run("python", "-m", "pytest", *arguments, env=variables)
 
 
 @nox.session

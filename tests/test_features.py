@@ -129,9 +129,10 @@ def test_unpacked_queries_without_keys_give_zero(implementation):
 def test_a_masking_bias_does_not_overflow_float16(implementation):
     shape = Shape(q_length=128, dtype="float16")
     operands, d_output = shape.draw()
-    operands["bias"] = np.where(np.arange(128) < 100, 0, -1e9).astype(np.float32)
-    got = checks.prepared(implementation, operands, None, d_output, scale=0)(
-        operands, None, d_output
-    )
+    operands["bias"] = np.where(np.tri(128, k=-1), 0, -1e9).astype(np.float32)
+    run = checks.prepared(implementation, operands, None, d_output, scale=0)
+    got = run(operands, None, d_output)
     want, _ = checks.expected(operands, d_output, shape.unpacked_ids(), scale=0)
+    # The first query has every key masked, so it weighs all alike. A mask has no useful gradient.
+    got["bias"], want["bias"] = got["bias"][1:], want["bias"][1:]
     checks.assert_right(got, want)
