@@ -91,6 +91,8 @@ MUTATIONS = (
              "if over else part", "if False else part", "2.13.0", "ignore_the_guard"),
     Mutation("explicit axes go to the compiler", "_jax.py",
              "    if mesh is None:\n", "    if True:\n", "2.21.0", "explicit_axes", on_newest_jax=True),
+    Mutation("so do those of the mesh in context", "_jax.py",
+             "if arrays and _get_abstract_mesh is not None:", "if False:", "2.13.0", "no_operand_is_on"),
     Mutation("operands vary alike in shard_map", "_jax.py",
              "        if not missing:", "        if True:", "2.21.0", "shard_map", on_newest_jax=True),
     Mutation("vmap keeps shared arrays apart", "engine/batching.py",

@@ -1,4 +1,4 @@
-"""Installing a release with its native parts, from pip alone: the machine needs a driver and g++."""
+"""Installing a release with its native parts, by pip alone: the machine needs a driver and g++."""
 
 import os
 from pathlib import Path

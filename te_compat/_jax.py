@@ -107,6 +107,8 @@ def with_auto_axes(function: Callable[[Tree], Any], tree: Tree, *, like: Any) ->
     leaves, structure = jax.tree.flatten(tree)
     arrays = {at: leaf for at, leaf in enumerate(leaves) if isinstance(leaf, jax.Array)}
     meshes = [_typeof(array).sharding.mesh for array in arrays.values()]
+    if arrays and _get_abstract_mesh is not None:  # Arrays on no mesh follow the one in context.
+        meshes.append(_get_abstract_mesh())
     mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
     if mesh is None:
         return function(tree)

@@ -181,3 +181,10 @@ if hasattr(jax.sharding, "AxisType"):  # Explicit axes came with JAX 0.5.
         with context(mesh):
             ids, d_output = arrays.pop("ids"), arrays.pop("d_output")
             check(implementation, arrays, ids, d_output, **OPTIONS)
+
+    @pytest.mark.thorough
+    @pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+    def test_a_mesh_in_context_that_no_operand_is_on(implementation, kind):
+        operands, d_output = PACKED.draw()
+        with modern_context(make_mesh(axis_types=(jax.sharding.AxisType[kind],) * 3)):
+            check(implementation, operands, IDS, d_output, **OPTIONS)
