@@ -77,7 +77,7 @@ MUTATIONS = (
              'if loading.module("sharding").get_all_mesh_axes():', "if False:", "2.13.0", "ignore_the_guard"),
     Mutation("`set_mesh` is hidden", "engine/kernel.py",
              "        stack.enter_context(_jax.no_abstract_mesh())\n", "",
-             "2.21.0", "sharding", on_newest_jax=True),
+             "2.21.0", "sees_no_mesh", on_newest_jax=True),
     Mutation("`set_mesh` is hidden from the ranks", "engine/partitioning.py",
              "with _jax.no_abstract_mesh():", "if True:", "2.21.0", "explicit_axes", on_newest_jax=True),
     Mutation("sinks set off no warning", "engine/kernel.py",

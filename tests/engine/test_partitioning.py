@@ -8,10 +8,11 @@ import pytest
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from te_compat.engine import partitioning
-from tests import checks
+from te_compat.engine import kernel, partitioning
+from tests import checks, raw_te
 from tests.checks import Shape
 from tests.environment import current
+from tests.meshes import legacy_context, modern_context
 
 
 @pytest.mark.parametrize("shape", [(2, 2, 2), (4, 1, 2), (2, 3, 1), (3, 2, 1), (1, 1, 7)])
@@ -49,3 +50,10 @@ def test_a_backward_pass_on_other_shards_is_right_or_nan(dropout_rate):
         assert np.isnan(checks.as_float(got["value"])).all()
     else:
         checks.assert_right(got, *checks.expected(operands, d_output, ids))
+
+
+@pytest.mark.te
+@pytest.mark.parametrize("context", [legacy_context, modern_context])
+def test_te_sees_no_mesh_to_constrain_a_shard_by(context):
+    with context(Mesh(np.array(jax.devices()[:1]), ("x",))), kernel.neutral_context():
+        assert not raw_te.module("sharding").get_all_mesh_axes()
