@@ -62,10 +62,8 @@ def backward(problem: Problem, arrays: Arrays, over: Over) -> Arrays:
 
     def visit(step: Step, keys: Arrays) -> Arrays:
         nonlocal d_query
-        part = _on_ranks(
-            shard.backward, step.problem, keys | queries, _spans(problem, step, arrays)
-        )
-        part = _cast(part, jnp.float32)
+        spans = _spans(problem, step, arrays)
+        part = _cast(_on_ranks(shard.backward, step.problem, keys | queries, spans), jnp.float32)
         d_query += part.pop("query")
         return part
 
@@ -151,9 +149,8 @@ def _meet_gathered(
     def for_each_step(whole: Arrays) -> list[Arrays]:
         if plan[0].hops is None:
             rows = {n: order.restore(x.reshape(len(x), -1, *x.shape[3:])) for n, x in whole.items()}
-            return [{n: x[:, None].repeat(rank.shape[1], axis=1) for n, x in rows.items()}] * len(
-                plan
-            )
+            rows = {name: x[:, None].repeat(rank.shape[1], axis=1) for name, x in rows.items()}
+            return [rows] * len(plan)
         # One gather for all steps, so that its transpose is one scatter.
         sources = (rank[0] - jnp.arange(len(plan), dtype=jnp.int32)[:, None]) % order.ranks
         turned = {name: array[:, sources] for name, array in whole.items()}

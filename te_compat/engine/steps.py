@@ -74,10 +74,8 @@ def spans(problem: Problem, step: Step, rank: jax.Array, start: jax.Array, end: 
         if step.chunk is not None:
             # The chunk's last query and the last key up to it make the bottom-right corner.
             chunk = order.chunk_starts(rank, length)[step.chunk]
-            first, end = (
-                jnp.maximum(start, chunk),
-                jnp.minimum(end, chunk + order.chunk_size(length)),
-            )
+            first = jnp.maximum(start, chunk)
+            end = jnp.minimum(end, chunk + order.chunk_size(length))
         fields = *extent(rank, first, end), start, end - start
     else:
         source = (rank - step.hops) % order.ranks

@@ -18,10 +18,8 @@ def documents(
     """
     xp, length = namespace(allowed), allowed.shape[2]
     key = xp.arange(length, dtype=np.int32)[None, None]
-    first, stop = (
-        xp.where(allowed, key, length).min(axis=2),
-        xp.where(allowed, key + 1, 0).max(axis=2),
-    )
+    first = xp.where(allowed, key, length).min(axis=2)
+    stop = xp.where(allowed, key + 1, 0).max(axis=2)
     # A query that shares no key with the one before it opens a document.
     q_ids = xp.where(stop > 0, cumsum((stop > 0) & (first >= previous(stop))), 0)
     kv_ids = xp.where(allowed, q_ids[..., None], 0).max(axis=1)
