@@ -134,5 +134,5 @@ def test_a_masking_bias_does_not_overflow_float16(implementation):
     got = run(operands, None, d_output)
     want, _ = checks.expected(operands, d_output, shape.unpacked_ids(), scale=0)
     # The first query has every key masked, so it weighs all alike. A mask has no useful gradient.
-    got["bias"], want["bias"] = got["bias"][1:], want["bias"][1:]
+    got, want = ({k: x[1:] if k == "bias" else x for k, x in side.items()} for side in (got, want))
     checks.assert_right(got, want)
