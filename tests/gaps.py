@@ -42,6 +42,13 @@ GAPS = (
         lambda: current.release.release[:2] == (2, 17) and _cudnn_before(9, 22),
         "backward pass",
     ),
+    Gap(
+        "2.9",
+        "With bias and dropout, the backward pass of 2.9 needs a multiple of 128 queries",
+        "bias dropout ragged backward",
+        lambda: current.release.release[:2] == (2, 9),
+        "bias and dropout",
+    ),
     Gap("ck", "CK has no sinks", "sinks", lambda: current.backend == "rocm", "sinks"),
     Gap(
         "sink-grad",

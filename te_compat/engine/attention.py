@@ -13,6 +13,7 @@ from te_compat._options import Operands, Options
 from te_compat.engine import batching, ranks, shard, support
 from te_compat.engine.isolation import isolated
 from te_compat.engine.kernel import Arrays
+from te_compat.engine.known_faults import UNMASKED_DROPOUT
 from te_compat.engine.problem import Problem
 from te_compat.engine.saving import saved
 from te_compat.segments.arrays import on_host
@@ -52,18 +53,17 @@ def attend(
         layout = "padded"  # Before 2.16 a two-sided window needs a padding mask.
     else:
         layout = "full"
-    if spans is None and layout != "full":
-        spans = whole_rows(batch, q_length, kv_length)
+    spans = spans or whole_rows(batch, q_length, kv_length)
 
     problem = Problem(
         options=options,
         layout=layout,
         aligned=aligned,
-        limited=spans is None or limit is not None or on_host(spans.q_length),
+        limited=limit is not None or on_host(spans.q_length),
         backward=False,
         dtype=operands.query.dtype,
         batch=batch,
-        slots=max(spans.q_length.shape[1], _FEWEST_SLOTS) if spans and layout == "packed" else 1,
+        slots=max(spans.q_length.shape[1], _FEWEST_SLOTS) if layout == "packed" else 1,
         q_length=q_length,
         kv_length=max(kv_length, q_length) if uneven else kv_length,
         heads=heads,
@@ -75,7 +75,9 @@ def attend(
         order=order,
         gathers=gathers,
     )
-    return _attend(operands, spans, problem)
+    if not problem.has_bias and support.suffers(replace(problem, backward=True), UNMASKED_DROPOUT):
+        problem = replace(problem, layout="padded")
+    return _attend(operands, None if problem.layout == "full" else spans, problem)
 
 
 @partial(jax.jit, static_argnames="problem")

@@ -31,7 +31,21 @@ class KnownFault:
         return self.cudnn_before is None or (cudnn is not None and cudnn < self.cudnn_before)
 
 
+# A padding mask avoids this one, so it is refused only with a bias, which rules such a mask out.
+UNMASKED_DROPOUT = KnownFault(
+    feature="the backward pass with bias and dropout, for this number of queries",
+    needs="a multiple of 128 queries: with others, TransformerEngine 2.9 can read out of bounds",
+    mend="Pad the rows, or install TransformerEngine 2.10 or later",
+    affects=lambda problem: (
+        problem.backward
+        and problem.layout == "full"
+        and bool(problem.options.dropout_rate and problem.q_length % 128)
+    ),
+    releases=">=2.9.0.dev0,<=2.10.0rc99",  # Includes the development builds on both sides.
+)
+
 KNOWN_FAULTS = (
+    UNMASKED_DROPOUT,
     KnownFault(
         feature="the backward pass of TransformerEngine 2.17",
         needs="cuDNN 9.22 or later: this release's wheels set an attribute that older ones reject",

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from te_compat.engine import kernel, loading, signatures, steps
-from te_compat.engine.known_faults import KNOWN_FAULTS
+from te_compat.engine.known_faults import KNOWN_FAULTS, KnownFault
 from te_compat.engine.problem import Problem
 from te_compat.errors import TECompatError, UnsupportedError
 from te_compat.installation import detect
@@ -133,7 +133,7 @@ def require(problem: Problem) -> None:
         )
     with explaining(problem):
         for fault in KNOWN_FAULTS:
-            if fault.affects(problem) and fault.is_in(detect(), _cudnn()):
+            if suffers(problem, fault):
                 raise _refusal(problem, fault.feature, fault.needs, fault.mend)
         if _is_accepted(problem):
             return _require_stats(problem)
@@ -143,6 +143,10 @@ def require(problem: Problem) -> None:
             if simpler != before and _is_accepted(simpler):
                 raise _refusal(problem, feature.name, feature.needs, feature.mend)
     raise _refusal(problem, "fused attention", *_ANY_KERNEL)
+
+
+def suffers(problem: Problem, fault: KnownFault) -> bool:
+    return fault.affects(problem) and fault.is_in(detect(), _cudnn())
 
 
 def _require_steps(problem: Problem) -> None:

@@ -36,6 +36,16 @@ def test_dtypes_and_head_sizes_that_no_kernel_has():
     assert "12/12" in refused("head size", shape=dict(qk_dim=12)).found
 
 
+@pytest.mark.modelled
+def test_bias_with_dropout_and_few_queries():
+    def call():
+        options = dict(dropout_rate=0.1, dropout_key=jax.random.key(0))
+        return trace(dict(extras={"bias": (8, 8)}), None, backward=True, **options)
+
+    if not gaps.refusal("te", "bias dropout ragged backward", call):
+        assert call()["bias"].shape == (8, 8)
+
+
 def test_a_window_wider_than_the_row_is_no_window():
     assert trace(local_window_size=(7, 100))["output"].shape == (2, 8, 4, 64)
 

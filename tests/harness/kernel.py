@@ -202,6 +202,8 @@ def _forward(call, results):
 
 def _backward(call, results):
     buffers = call.buffers
+    if call.dropout and call.length % 128 and "PADDING" not in call.mask:
+        call.is_valid &= call.machine.release.release[:2] != (2, 9)  # It can read out of bounds.
     index, size = call.stats_index()
     _expect("softmax statistics", buffers.softmax_aux, jnp.float32, size)
     _expect("random state", buffers.rng_state, jnp.uint32, 4, or_more=True)
