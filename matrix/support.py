@@ -24,7 +24,9 @@ _INTRODUCTION = """\
 | fwd [n] | On the real kernel the forward pass matches, and the backward pass is refused for reason n. |
 | - | **Not run**. In the descriptor's rows, the release has no `SequenceDescriptor`. |
 
-Releases whose cells are all alike share a column. Nothing has run on ROCm, or on more than one GPU.
+Releases whose cells are all alike share a column. The model acts as a Hopper GPU with cuDNN 9.26.
+Nothing has run on ROCm, or on more than one GPU: the "sharded" rows ran on CPU meshes, and the
+"steps" rows are context parallelism with all ranks on one GPU.
 """
 _STRIPPED = """\
 These runs used each release's own Python and host code, with its JAX extension compiled from its
@@ -63,7 +65,8 @@ def _cell(feature, real, modelled):
 
 def _features():
     records = {r.version: (_load("gpu", r.version), _load("cpu", r.version)) for r in RELEASES}
-    features = sorted({name for _, cpu in records.values() if cpu for name in cpu["features"]})
+    found = {name for pair in records.values() for x in pair if x for name in x["features"]}
+    features = sorted(found - {"model agrees"})
     columns = {v: [_cell(name, *pair) for name in features] for v, pair in records.items()}
     grouped = []
     for cells, group in itertools.groupby(columns, key=columns.get):
