@@ -48,8 +48,8 @@ def detect() -> Installation:
     Never raises and starts no JAX backend. The first answer stands for the process, because a
     second import of a half-imported package would fail for another reason than the first.
     """
-    distributions = _distributions()
-    folder = _package_folder()
+    distributions = tuple(distributions_like(_DISTRIBUTION).items())
+    folder = package_folder()
     if folder is None and not distributions and sys.modules.get(loading.PACKAGE) is None:
         return Installation("absent", None, None, None, ())
     error = loading.try_import()
@@ -68,19 +68,20 @@ def detect() -> Installation:
     )
 
 
-def _distributions() -> tuple[tuple[str, str], ...]:
+def distributions_like(pattern: re.Pattern[str]) -> dict[str, str]:
+    """The versions of the installed distributions whose normalised name matches, sorted by name."""
     found: dict[str, str] = {}
     for distribution in metadata.distributions():
         # Any package's damaged metadata can raise anything, and is no concern of ours.
         with contextlib.suppress(Exception):
             fields = distribution.metadata.json
             name = re.sub(r"[-_.]+", "-", str(fields["name"])).lower()
-            if _DISTRIBUTION.fullmatch(name):
+            if pattern.fullmatch(name):
                 found.setdefault(name, str(fields["version"]))
-    return tuple(sorted(found.items()))
+    return dict(sorted(found.items()))
 
 
-def _package_folder() -> Path | None:
+def package_folder() -> Path | None:
     """None also for a bare folder of that name, such as an uninstall leaves."""
     try:
         spec = importlib.util.find_spec(loading.PACKAGE)

@@ -13,6 +13,7 @@ from te_compat.cli import probe
 from te_compat.cli.inventory import META, Inventory
 
 _CORE = rf"{META}-cu\d+"
+_PARTS = rf"{META}(-jax|-cu\d+)?"
 _NEEDS_GPU = "Run on a machine where nvidia-smi lists a GPU; give a container --gpus all."
 _CUDA_PACKAGES = {"cudart": "cuda-runtime", "nvrtc": "cuda-nvrtc", "cublasLt": "cublas"}
 
@@ -34,7 +35,7 @@ class Symptom:
     @property
     def release(self) -> Version | None:
         """The published release that the installed distributions belong to."""
-        found = self.inventory.named(rf"{META}(-jax|-cu\d+)?")
+        found = self.inventory.named(_PARTS)
         try:
             version = Version(found.get(META) or next(iter(found.values()), ""))
         except InvalidVersion:
@@ -65,7 +66,7 @@ class Symptom:
 
     def reinstall(self) -> str:
         """The distributions share one folder, so they must go and come together."""
-        installed = " ".join(self.inventory.named(rf"{META}(-jax|-cu\d+)?"))
+        installed = " ".join(self.inventory.named(_PARTS))
         if self.is_rocm or not installed:
             return self.install()
         fresh = self.install().replace("install", "install --no-cache-dir", 1)
@@ -94,7 +95,7 @@ def no_gpu(symptom: Symptom) -> Cause:
 def _layout(symptom: Symptom) -> Cause | None:
     """Parts that are missing or do not belong together. The error itself rarely says so."""
     inventory = symptom.inventory
-    parts = inventory.named(rf"{META}(-jax|-cu\d+)?")
+    parts = inventory.named(_PARTS)
     if symptom.step != probe.IMPORTING or symptom.is_rocm:
         return None
     if len(set(parts.values())) > 1:

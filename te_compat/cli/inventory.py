@@ -4,8 +4,9 @@ import contextlib
 import importlib.util
 import re
 from dataclasses import dataclass
-from importlib import metadata
 from pathlib import Path
+
+from te_compat.installation import distributions_like, package_folder
 
 META = "transformer-engine"
 _RELEVANT = re.compile(
@@ -33,22 +34,14 @@ class Inventory:
 
 
 def take() -> Inventory:
-    distributions: dict[str, str] = {}
-    for distribution in metadata.distributions():
-        with contextlib.suppress(Exception):  # Another package's metadata may be damaged.
-            name = re.sub(r"[-_.]+", "-", distribution.name).lower()
-            if _RELEVANT.fullmatch(name) and distribution.version:
-                distributions.setdefault(name, distribution.version)
-    folder = driver = headers = None
+    distributions = {k: version for k, version in distributions_like(_RELEVANT).items() if version}
+    driver = headers = None
     with contextlib.suppress(ImportError, ValueError):
         nvidia = importlib.util.find_spec("nvidia")
         roots = map(Path, (nvidia and nvidia.submodule_search_locations) or ())
         found_headers = sorted(x for root in roots for x in root.glob("*/include/cuda_runtime.h"))
         headers = str(found_headers[-1].parent) if found_headers else None
-    with contextlib.suppress(ImportError, ValueError):
-        spec = importlib.util.find_spec("transformer_engine")
-        folder = Path(spec.origin).parent if spec and spec.origin else None
     with contextlib.suppress(OSError):
         found = re.search(r"\d{3,}(\.\d+)+", Path("/proc/driver/nvidia/version").read_text())
         driver = found[0] if found else None
-    return Inventory(dict(sorted(distributions.items())), folder, driver, headers)
+    return Inventory(distributions, package_folder(), driver, headers)
