@@ -1,0 +1,70 @@
+"""Where the device's time goes in a forward and backward pass, kernel by kernel."""
+
+import argparse
+import collections
+from functools import partial
+
+import jax
+
+from benchmarks import tables, timing, workloads
+from benchmarks.contenders import CONTENDERS
+from benchmarks.workloads import Shape
+from tests import checks, environment, raw_te
+
+_SHORT = Shape(batch=8, length=512, heads=8, kv_heads=8, documents=5)
+_LONG = Shape(batch=4, length=8192, heads=32, kv_heads=8, documents=13)
+RUNS = [
+    (_SHORT, "te_compat"),
+    (_SHORT, "TE lengths"),
+    (_LONG, "te_compat"),
+    (_LONG._replace(spare_slots=115), "te_compat"),
+    (_LONG._replace(documents=500), "te_compat"),
+]
+# A kernel counts under the first of these words that its name has. XLA's have none.
+PARTS = {
+    "dot_do_o": "dO·O",
+    "convert_dq": "dQ to bf16",
+    "reduce_head": "GQA sum",
+    "memset": "Memsets",
+    "tma": "Set-up",
+    "seqlens": "Set-up",
+    "rng": "Set-up",
+    "seed": "Set-up",
+    "bprop": "Backward",
+    "fprop": "Forward",
+    "": "Segments",
+}
+COLUMNS = ("Forward", "Backward", "dO·O", "dQ to bf16", "GQA sum", "Memsets", "Set-up", "Segments")
+_REPEATS = 10
+
+
+def breakdown(call):
+    """Microseconds a call under each column, and how many launches the last column has."""
+    total, launches = collections.Counter(), collections.Counter()
+    for plane, name, microseconds, _ in timing.profile(call, _REPEATS):
+        if "GPU" in plane:
+            part = next(part for word, part in PARTS.items() if word in name.lower())
+            total[part] += microseconds / _REPEATS
+            launches[part] += 1
+    return [f"{total[part]:,.0f}" for part in COLUMNS], launches["Segments"] // _REPEATS
+
+
+def compiled(shape, name):
+    attend, segments = CONTENDERS[name](shape)
+    operands, d_output = workloads.draw(shape)
+    arguments = operands, jax.device_put(segments), d_output
+    with raw_te.guard():
+        return partial(jax.jit(checks.both_passes(attend)).lower(*arguments).compile(), *arguments)
+
+
+def main():
+    argparse.ArgumentParser(description=__doc__).parse_args()
+    environment.start("real")
+    print(f"{environment.current}\n")
+    found = ((shape, name, *breakdown(compiled(shape, name))) for shape, name in RUNS)
+    rows = ((shape, name, *times, launches) for shape, name, times, launches in found)
+    tables.show(("Shape", "Call", *COLUMNS, "Their launches"), rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,99 @@
+"""Time, scratch memory and compile time of `fused_attention` and of every peer in JAX."""
+
+import argparse
+import json
+import statistics
+from dataclasses import asdict
+from pathlib import Path
+
+from benchmarks import tables
+from benchmarks.race import Result, race
+from benchmarks.workloads import Shape, useful_flops
+
+SHAPES = [
+    Shape(batch=8, length=512, heads=8, kv_heads=8, documents=5),
+    Shape(batch=1, length=2048, heads=8, kv_heads=8, documents=4),
+    *(Shape(batch=8, length=2048, heads=16, kv_heads=4, documents=n) for n in (2, 16, 128)),
+    *(Shape(batch=4, length=8192, heads=32, kv_heads=8, documents=n) for n in (2, 13, 60, 500)),
+    Shape(batch=1, length=13_056, heads=8, kv_heads=2, documents=10),
+    *(Shape(batch=1, length=131_072, heads=8, kv_heads=2, documents=n) for n in (2, 100, 500)),
+]
+PEERS = ("TE ids", "TE lengths", "JAX packed", "dense mask", "tokamax", "flash-attn-jax")
+RIVALS = ("no limit", *PEERS)
+
+
+def teraflops(shape, result, backward):
+    return result.excuse or f"{useful_flops(shape, backward) / statistics.median(result.ms) / 1e9:.0f}"
+
+
+def report(measured):
+    for backward, title in ((True, "Forward and backward"), (False, "Forward")):
+        results = {s: {n: r for (n, b), r in x.items() if b == backward} for s, x in measured}
+        print(f"{title}: each rival's time over te_compat's\n")
+        tables.show(
+            ("Shape", "ms", "TFLOP/s", "Unpacked", *RIVALS),
+            (
+                (
+                    shape,
+                    tables.ms(x["te_compat"]),
+                    teraflops(shape, x["te_compat"], backward),
+                    teraflops(shape._replace(documents=1), x["unpacked"], backward),
+                    *(tables.time_over(x[name], x["te_compat"]) for name in RIVALS),
+                )
+                for shape, x in results.items()
+            ),
+        )
+        print(f"{title}: scratch memory in MiB\n")
+        names = "te_compat", *RIVALS
+        tables.show(
+            ("Shape", *names),
+            ((s, *(tables.scratch_mib(x[name]) for name in names)) for s, x in results.items()),
+        )
+        print(f"{title}: over the shapes that ran\n")
+        ran = [[x[name] for x in results.values() if not x[name].excuse] for name in names]
+        summaries = {
+            "Median compile time, s": lambda x: f"{statistics.median(r.compile_seconds for r in x):.1f}",
+            "Longest compile time, s": lambda x: f"{max(r.compile_seconds for r in x):.1f}",
+            "Largest error": lambda x: f"{max(r.error for r in x):.1%}",
+        }
+        tables.show(
+            ("", *names),
+            ((label, *(f(x) if x else "-" for x in ran)) for label, f in summaries.items()),
+        )
+
+
+def save(measured, path):
+    rows = [[shape, [[*key, asdict(r)] for key, r in x.items()]] for shape, x in measured]
+    path.write_text(json.dumps(rows))
+
+
+def load(path):
+    return [
+        (Shape(*shape), {(name, backward): Result(**fields) for name, backward, fields in x})
+        for shape, x in json.loads(path.read_text())
+    ]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=9, help="turns for each contender")
+    parser.add_argument("--save", type=Path, metavar="JSON", help="keep every measurement")
+    parser.add_argument("--load", type=Path, metavar="JSON", help="report a saved run instead")
+    parser.add_argument("--plot", type=Path, metavar="IMAGE", help="needs matplotlib")
+    options = parser.parse_args()
+    measured = load(options.load) if options.load else []
+    if not options.load:
+        names = "te_compat", "unpacked", *RIVALS
+        for item in race(SHAPES, names, options.rounds, passes=(True, False)):
+            measured.append(item)
+            if options.save:
+                save(measured, options.save)
+    report(measured)
+    if options.plot:
+        from benchmarks import plots
+
+        plots.peers(measured, PEERS, options.plot)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,146 @@
+"""Compiling, checking and timing contenders.
+
+Each shape has a process of its own, so it starts with empty caches and memory. The processes
+compile side by side, and then have the machine one at a time.
+"""
+
+import multiprocessing
+import os
+import sys
+import time
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, field
+from functools import partial
+from unittest import mock
+
+import jax
+
+from benchmarks import reference, timing, workloads
+from benchmarks.contenders import CONTENDERS, OWN_PLANS, CannotRun
+from tests import checks, environment, raw_te
+
+_MEMORY_SHARE = 0.6
+_ready = {}
+
+
+@dataclass
+class Result:
+    excuse: str = ""
+    """Why the contender has no time."""
+    compile_seconds: float = 0
+    """Tracing and compiling, cuDNN's plans included."""
+    scratch_bytes: int = 0
+    error: float = 0
+    ms: list = field(default_factory=list)
+    repeats_bitwise: bool = False
+
+
+def race(shapes, names, rounds, *, passes=(True,), start=environment.start):
+    """Each shape with its results, which are keyed by name and by whether backward is included."""
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.85")
+    context, width = multiprocessing.get_context("spawn"), os.cpu_count()
+    for at in range(0, len(shapes), width):
+        pools = {
+            shape: ProcessPoolExecutor(1, context, start, ("real",))
+            for shape in shapes[at : at + width]
+        }
+        try:
+            jobs = [pool.submit(prepare, shape, names, passes) for shape, pool in pools.items()]
+            described = [job.result() for job in jobs]
+            if not at:
+                print(f"{described[0]}\n", flush=True)
+            for shape, pool in pools.items():
+                results = pool.submit(measure, shape, rounds).result()
+                pool.shutdown()
+                yield shape, results
+        finally:
+            for pool in pools.values():
+                pool.shutdown(cancel_futures=True)
+
+
+def prepare(shape, names, passes):
+    _ready.clear()
+    for backward in passes:
+        cold, warm = Result(), Result()
+        for result in (cold, warm):
+            _compile(shape, "TE lengths", backward, result)
+        for name in names:
+            result = Result()
+            if name not in OWN_PLANS:  # TransformerEngine keeps the plans that cuDNN built above.
+                result.compile_seconds = max(cold.compile_seconds - warm.compile_seconds, 0)
+            try:
+                _ready[name, backward] = result, *_compile(shape, name, backward, result)
+            except Exception as error:
+                if name == "te_compat":
+                    raise
+                _ready[name, backward] = _excused(result, error, shape, name), None, None
+    reference.precompile(shape)
+    return str(environment.current)
+
+
+def _compile(shape, name, backward, result):
+    attend, segments = CONTENDERS[name](shape)
+    operands, d_output = workloads.specify(shape)
+    variables, options = {}, {}
+    if name == "deterministic":
+        variables = {"NVTE_ALLOW_NONDETERMINISTIC_ALGO": "0"}
+        options = {"xla_gpu_deterministic_ops": True}
+    jax.clear_caches()
+    start = time.perf_counter()
+    with raw_te.guard(), mock.patch.dict(os.environ, variables):
+        function = jax.jit(checks.both_passes(attend, backward))
+        program = function.lower(operands, segments, d_output).compile(options)
+    result.compile_seconds += time.perf_counter() - start
+    result.scratch_bytes = program.memory_analysis().temp_size_in_bytes
+    memory = (jax.devices()[0].memory_stats() or {}).get("bytes_limit", sys.maxsize)
+    if result.scratch_bytes > _MEMORY_SHARE * memory:
+        raise CannotRun(f"needs {result.scratch_bytes / 2**30:,.0f} GiB")
+    return program, jax.device_put(segments)
+
+
+def _excused(result, error, shape, name):
+    if isinstance(error, CannotRun):
+        result.excuse = str(error)
+    elif isinstance(error, ModuleNotFoundError):
+        result.excuse = "not installed"
+    else:
+        result.excuse = "out of memory" if "RESOURCE_EXHAUSTED" in str(error) else "fails"
+        print(f"{shape}: {name}: {type(error).__name__}: {str(error)[:600]}", file=sys.stderr)
+    return result
+
+
+def measure(shape, rounds):
+    operands, d_output = workloads.draw(shape)
+    packed = reference.compute(shape, operands, d_output)
+    calls, first = {}, {}
+    # The hungriest first, so that the others fit in the memory that it leaves behind.
+    for key in sorted(_ready, key=lambda key: -_ready[key][0].scratch_bytes):
+        result, program, segments = _ready[key]
+        if result.excuse:
+            continue
+        (name, backward), call = key, partial(program, operands, segments)
+        right = packed
+        if name == "unpacked":
+            right = reference.compute(shape._replace(documents=1), operands, d_output)
+        try:
+            result.error = right.error(call(right.d_output))
+            results = call(d_output)
+            result.repeats_bitwise = bool(reference.difference(call(d_output), results) == 0)
+        except jax.errors.JaxRuntimeError as error:
+            if name == "te_compat":
+                raise
+            _excused(result, error, shape, name)
+            continue
+        if right is packed and result.error <= reference.TOLERANCE:
+            # The queries outside the sample are held against another contender's.
+            others = reference.difference(results, first.setdefault(backward, results))
+            result.error = max(result.error, float(others))
+        if result.error <= reference.TOLERANCE:
+            calls[key] = partial(call, d_output)
+        else:
+            assert name != "te_compat", f"{shape}: off by {result.error:.0%}"
+            result.excuse = f"WRONG by {result.error:.0%}"
+    for key, times in timing.in_turns(calls, rounds).items():
+        _ready[key][0].ms = times
+    return {key: result for key, (result, _, _) in _ready.items()}

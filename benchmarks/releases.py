@@ -1,0 +1,28 @@
+"""The installed release's rows of the comparison between releases, forward and backward."""
+
+import argparse
+
+from benchmarks import tables
+from benchmarks.race import race
+from benchmarks.workloads import Shape
+
+_PLAIN = Shape(batch=4, length=8192, heads=32, kv_heads=8, documents=13)
+# Up to 2.14, ids with a window make TransformerEngine build a length x length mask.
+SHAPES = [_PLAIN, _PLAIN._replace(window=(128, 0))]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=9, help="turns for each contender")
+    names, rows = ("te_compat", "TE ids"), []
+    for shape, results in race(SHAPES, names, parser.parse_args().rounds):
+        ours, raw = (results[name, True] for name in names)
+        scratch = map(tables.scratch_mib, (ours, raw))
+        compiling = (f"{result.compile_seconds:.1f}" for result in (ours, raw))
+        cells = tables.ms(ours), tables.time_over(raw, ours), *map(" / ".join, (scratch, compiling))
+        rows.append((shape, *cells))
+    tables.show(("Shape", "ms", "TE ids / te_compat", "Scratch, MiB", "Compiling, s"), rows)
+
+
+if __name__ == "__main__":
+    main()
