@@ -190,7 +190,7 @@ def _backward(options: Options, saved: Any, d_output: jax.Array) -> tuple[_Block
     peak, log_total = stats[:, 0, ..., None], stats[:, 1, ..., None]
     d_output = jnp.where((blocks.stop > blocks.first)[:, :, None, None, :, None], d_output, 0)
     overlap = (d_output * output).sum(axis=-1, keepdims=True)
-    add_rows = jax.vmap(lambda row, at, update: row.at[at].add(update))
+    add_rows = jax.vmap(lambda row, at, update: row.at[at].add(update, unique_indices=True))
 
     def query_block(shared: Any, i: jax.Array) -> Any:
         query, d_block = _finite(blocks.query[i]), _finite(d_output[i])

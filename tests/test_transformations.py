@@ -1,5 +1,6 @@
-"""`fused_attention` under vmap, scan, remat, x64 and threads, and with dropout."""
+"""`fused_attention` under vmap, scan, remat, x64, threads and XLA's determinism, and with dropout."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -7,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from te_compat import _jax
+from te_compat import _jax, segment_descriptor
 from tests import cases, checks, gaps
 from tests.checks import Shape
 
@@ -173,3 +174,35 @@ def test_a_key_without_a_rate_changes_nothing(implementation):
     attend = checks.attention(implementation, dropout_key=jax.random.key(0, impl="rbg"), **OPTIONS)
     got = {"output": attend(jax.tree.map(jnp.asarray, operands), ids)}
     checks.assert_right(got, *checks.expected(operands, d_output, ids, **OPTIONS))
+
+
+@pytest.mark.parametrize("form", ["ids", "pair", "descriptor"])
+def test_no_scatter_is_rewritten_for_determinism(implementation, form):
+    """XLA rewrites a scatter that depends on the order of its updates, and then lets an index
+    that should be dropped land in the next row. That happens on a GPU only."""
+    operands, d_output, ids = EXAMPLES[0]
+    attend = checks.attention(implementation, **OPTIONS)
+    segments = {"ids": lambda x: x, "pair": lambda x: (x, x + 0), "descriptor": segment_descriptor}
+    passes = checks.both_passes(
+        lambda operands, ids: attend(operands, segments[form](ids)),
+        checks.has_backward(implementation),
+    )
+    text = str(jax.make_jaxpr(passes)(operands, ids, d_output))
+    scatters = re.findall(r"(?s)(\w+)\[[\d,]*\] = (scatter[\w-]*)\[.*?unique_indices=(\w+)", text)
+    assert scatters and len(scatters) == text.count("unique_indices=") - text.count("= gather[")
+    for dtype, kind, unique in scatters:
+        assert unique == "True" or (dtype == "i32" and kind != "scatter"), (dtype, kind)
+
+
+@pytest.mark.te
+@pytest.mark.gpu
+@pytest.mark.parametrize("implementation", ["te", "xla"])
+def test_deterministic_ops_change_no_result(implementation):
+    shape = Shape()
+    operands, d_output = shape.draw()
+    ids = checks.random_ids(np.random.default_rng(0), shape, 3)
+    attend = checks.attention(implementation, **OPTIONS)
+    passes = jax.jit(checks.both_passes(attend, checks.has_backward(implementation)))
+    program = passes.lower(operands, ids, d_output).compile({"xla_gpu_deterministic_ops": True})
+    want = checks.expected(operands, d_output, ids, is_causal=True)
+    checks.assert_right(program(operands, ids, d_output), *want)

@@ -48,8 +48,7 @@ def forward(problem: Problem, arrays: Arrays) -> Arrays:
     if problem.layout == "padded":
         output = _zero_padding(output, arrays["q_length"])
     if "marks" in arrays:
-        # In place: a select over the whole output would cost up to 7% of the attention.
-        output = output.at[jnp.arange(batch)[:, None], arrays["marks"]].set(jnp.nan, mode="drop")
+        output = _mark(output, arrays["marks"])
     results = {"output": output}
     if problem.backward or problem.keeps_stats:
         # These are the true layouts, whatever shape a release declares.
@@ -87,6 +86,15 @@ def backward(problem: Problem, arrays: Arrays) -> Arrays:
     if problem.has_sinks:
         gradients["sinks"] = _sink_gradient(problem, arrays)
     return gradients
+
+
+def _mark(output: jax.Array, marks: jax.Array) -> jax.Array:
+    """In place: a select over the whole output would cost up to 7% of the attention. Indices are
+    distinct, so that --xla_gpu_deterministic_ops leaves the scatter as it is."""
+    batch, length = output.shape[:2]
+    repeated = (marks == marks[:, :1]) & (jnp.arange(2)[None] > 0)
+    at = jnp.arange(batch)[:, None], jnp.where(repeated, length + 1, marks)
+    return output.at[at].set(jnp.nan, mode="drop", unique_indices=True)
 
 
 def _sink_gradient(problem: Problem, arrays: Arrays) -> jax.Array:

@@ -81,7 +81,8 @@ def take(array: Array, index: Array) -> Array:
 
 
 def put(width: int, index: Array, values: Array, *, where: Array, fill: int = 0) -> Array:
-    """New int32 rows that hold `values` at `index`. An index past `width` is dropped."""
+    """New int32 rows that hold `values`, none below `fill`, at `index`. An index past `width` is
+    dropped."""
     xp = namespace(index, values, where)
     index = xp.where(where, xp.minimum(index, width), width)
     values = xp.broadcast_to(values, index.shape).astype(np.int32)
@@ -90,6 +91,8 @@ def put(width: int, index: Array, values: Array, *, where: Array, fill: int = 0)
         np.put_along_axis(rows, index.reshape(len(rows), -1), values.reshape(len(rows), -1), axis=1)
         return rows[:, :width]
     # Under vmap the batch stays out of the scatter's indices, so a sharded batch stays sharded.
+    # It is max, not set: --xla_gpu_deterministic_ops rewrites a scatter whose result could depend
+    # on the order of its updates, and the rewritten one puts a dropped index in the next row.
     return sys.modules["jax"].vmap(
-        lambda at, row: xp.full(width, fill, np.int32).at[at].set(row, mode="drop")
+        lambda at, row: xp.full(width, fill, np.int32).at[at].max(row, mode="drop")
     )(index, values)
