@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from te_compat import fused_attention
-from tests import environment, raw_te
+from tests import raw_te
 
 
 def te_compat(limit, query, key, value, ids):
@@ -13,6 +13,10 @@ def te_compat(limit, query, key, value, ids):
 
 def no_limit(limit, *arguments):
     return te_compat(None, *arguments)
+
+
+def with_constant(ids, limit, query, key, value, _traced_ids):
+    return te_compat(limit, query, key, value, ids)
 
 
 def dense(limit, query, key, value, ids):
@@ -30,11 +34,13 @@ def no_boundaries(limit, query, key, value, ids):
     return te_compat(None, query, key, value, None)
 
 
-def maxtext(limit, query, key, value, ids):
-    """Raw TransformerEngine as MaxText once called it, with no positions. Ids must be 1, 2, 3."""
-    row = jnp.broadcast_to(jnp.arange(ids.shape[1]), ids.shape)
-    positions = None if environment.current.before("2.14") else row  # 2.14 refuses None.
-    descriptor = raw_te.make_descriptor(
-        "from_segment_ids_and_pos", segment_ids=ids, segment_pos=positions
-    )
+def raw_without_positions(limit, query, key, value, ids, positions=None):
+    """Raw TransformerEngine, left to make its own positions. Ids must be 1, 2, 3."""
+    fields = dict(segment_ids=ids, segment_pos=positions)
+    descriptor = raw_te.make_descriptor("from_segment_ids_and_pos", **fields)
     return raw_te.fused_attn(dict(query=query, key=key, value=value), descriptor, limit)
+
+
+def raw(limit, query, key, value, ids):
+    positions = jnp.broadcast_to(jnp.arange(ids.shape[1]), ids.shape)
+    return raw_without_positions(limit, query, key, value, ids, positions)

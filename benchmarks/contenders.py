@@ -21,13 +21,13 @@ class CannotRun(Exception):
     """Says why, in a few words."""
 
 
-def _ours(shape, ids, limit):
+def _ours(shape, ids, limit, implementation="te"):
     options = dict(is_causal=True, local_window_size=shape.window, max_segments_per_seq=limit)
-    return checks.attention("te", **options), ids
+    return checks.attention(implementation, **options), ids
 
 
-def with_limit(shape):
-    return _ours(shape, pack(shape).ids, shape.limit)
+def with_limit(shape, implementation="te"):
+    return _ours(shape, pack(shape).ids, shape.limit, implementation)
 
 
 def without_limit(shape):
@@ -129,7 +129,10 @@ CONTENDERS = {
     "te_compat": with_limit,
     "no limit": without_limit,
     "unpacked": unpacked,
-    "deterministic": with_limit,  # `race` sets what makes it so.
+    # `race` sets what makes these deterministic.
+    "deterministic": with_limit,
+    "unpacked, deterministic": unpacked,
+    "xla, deterministic": partial(with_limit, implementation="xla"),
     "TE ids": partial(from_ids, raw_te.fused_attn, _tes_descriptor),
     "TE lengths": te_from_lengths,
     "JAX packed": jax_packed,
@@ -140,6 +143,5 @@ CONTENDERS = {
     "mended layer": partial(from_ids, _our_layer, segment_descriptor),
     "TE layer": partial(from_ids, raw_te.flax_layer, _tes_descriptor),
 }
-OWN_PLANS = {"no limit", "unpacked", "deterministic", "JAX packed", "dense mask", "tokamax"}
-OWN_PLANS |= {"flash-attn-jax"}
-"""These do not use the cuDNN plans of raw TransformerEngine for the same shape."""
+SHARE_PLANS = {"te_compat", "TE ids", "TE lengths", "layer", "mended layer", "TE layer"}
+"""TransformerEngine builds cuDNN's plans for the first of these, and keeps them for the rest."""

@@ -8,21 +8,35 @@ from benchmarks.workloads import Shape
 
 SHAPES = [
     Shape(batch=8, length=512, heads=8, kv_heads=8, documents=5),
-    Shape(batch=1, length=8192, heads=8, kv_heads=2, documents=13),
+    Shape(batch=1, length=4096, heads=16, kv_heads=4, documents=6),
     Shape(batch=4, length=8192, heads=32, kv_heads=8, documents=13),
 ]
+
+
+CALLS = {
+    "te_compat": "packed",
+    "deterministic": "packed, deterministic",
+    "xla, deterministic": 'packed, deterministic, `"xla"`',
+    "unpacked": "unpacked",
+    "unpacked, deterministic": "unpacked, deterministic",
+}
+
+
+def cell(result):
+    if result.excuse:
+        return result.excuse
+    repeats = "repeats" if result.repeats_bitwise else "varies"
+    return f"{tables.ms(result)} ms, {tables.scratch_mib(result)} MiB, {repeats}"
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=9, help="turns for each contender")
-    names, rows = ("te_compat", "deterministic"), []
-    for shape, results in race(SHAPES, names, parser.parse_args().rounds):
-        pair = [results[name, True] for name in names]
-        repeats = ("-" if x.excuse else "yes" if x.repeats_bitwise else "no" for x in pair)
-        cells = map(tables.ms, pair), map(tables.scratch_mib, pair), repeats
-        rows.append((shape, *map(" / ".join, cells)))
-    tables.show(("Shape", "ms, default / deterministic", "Scratch, MiB", "Repeats"), rows)
+    measured = dict(race(SHAPES, list(CALLS), parser.parse_args().rounds))
+    tables.show(
+        ("Call", *map(str, measured)),
+        ((text, *(cell(x[name, True]) for x in measured.values())) for name, text in CALLS.items()),
+    )
 
 
 if __name__ == "__main__":

@@ -16,7 +16,10 @@ _LONG = Shape(batch=4, length=8192, heads=32, kv_heads=8, documents=13)
 RUNS = [
     (_SHORT, "te_compat"),
     (_SHORT, "TE lengths"),
+    (_SHORT._replace(spare_slots=27), "te_compat"),
+    (_LONG._replace(documents=1), "unpacked"),
     (_LONG, "te_compat"),
+    (_LONG, "TE lengths"),
     (_LONG._replace(spare_slots=115), "te_compat"),
     (_LONG._replace(documents=500), "te_compat"),
 ]
@@ -26,10 +29,8 @@ PARTS = {
     "convert_dq": "dQ to bf16",
     "reduce_head": "GQA sum",
     "memset": "Memsets",
-    "tma": "Set-up",
-    "seqlens": "Set-up",
-    "rng": "Set-up",
-    "seed": "Set-up",
+    "tma_setup": "Set-up",
+    "transformer_engine": "Set-up",
     "bprop": "Backward",
     "fprop": "Forward",
     "": "Segments",
@@ -46,7 +47,7 @@ def breakdown(call):
             part = next(part for word, part in PARTS.items() if word in name.lower())
             total[part] += microseconds / _REPEATS
             launches[part] += 1
-    return [f"{total[part]:,.0f}" for part in COLUMNS], launches["Segments"] // _REPEATS
+    return *(f"{total[part]:,.0f}" for part in COLUMNS), launches["Segments"] // _REPEATS
 
 
 def compiled(shape, name):
@@ -61,8 +62,8 @@ def main():
     argparse.ArgumentParser(description=__doc__).parse_args()
     environment.start("real")
     print(f"{environment.current}\n")
-    found = ((shape, name, *breakdown(compiled(shape, name))) for shape, name in RUNS)
-    rows = ((shape, name, *times, launches) for shape, name, times, launches in found)
+    calls = {run: compiled(*run) for run in RUNS}
+    rows = ((*run, *breakdown(call)) for run, call in calls.items())
     tables.show(("Shape", "Call", *COLUMNS, "Their launches"), rows)
 
 

@@ -1,4 +1,4 @@
-"""What `fused_attention` and the layer cost beside TransformerEngine's own, forward and backward."""
+"""What `fused_attention` and the layer cost beside TransformerEngine's own, in both passes."""
 
 import argparse
 
@@ -25,7 +25,7 @@ RATIOS = {
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=11, help="turns for each contender")
+    parser.add_argument("--rounds", type=int, default=15, help="turns for each contender")
     names = [*dict.fromkeys(name for pair in RATIOS.values() for name in pair)]
     rows = [
         (

@@ -23,7 +23,9 @@ RIVALS = ("no limit", *PEERS)
 
 
 def teraflops(shape, result, backward):
-    return result.excuse or f"{useful_flops(shape, backward) / statistics.median(result.ms) / 1e9:.0f}"
+    return (
+        result.excuse or f"{useful_flops(shape, backward) / statistics.median(result.ms) / 1e9:.0f}"
+    )
 
 
 def report(measured):
@@ -52,7 +54,9 @@ def report(measured):
         print(f"{title}: over the shapes that ran\n")
         ran = [[x[name] for x in results.values() if not x[name].excuse] for name in names]
         summaries = {
-            "Median compile time, s": lambda x: f"{statistics.median(r.compile_seconds for r in x):.1f}",
+            "Median compile time, s": lambda x: (
+                f"{statistics.median(r.compile_seconds for r in x):.1f}"
+            ),
             "Longest compile time, s": lambda x: f"{max(r.compile_seconds for r in x):.1f}",
             "Largest error": lambda x: f"{max(r.error for r in x):.1%}",
         }
@@ -76,7 +80,7 @@ def load(path):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=9, help="turns for each contender")
+    parser.add_argument("--rounds", type=int, default=15, help="turns for each contender")
     parser.add_argument("--save", type=Path, metavar="JSON", help="keep every measurement")
     parser.add_argument("--load", type=Path, metavar="JSON", help="report a saved run instead")
     parser.add_argument("--plot", type=Path, metavar="IMAGE", help="needs matplotlib")

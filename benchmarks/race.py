@@ -8,6 +8,7 @@ import multiprocessing
 import os
 import sys
 import time
+import traceback
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
@@ -16,10 +17,11 @@ from unittest import mock
 import jax
 
 from benchmarks import reference, timing, workloads
-from benchmarks.contenders import CONTENDERS, OWN_PLANS, CannotRun
+from benchmarks.contenders import CONTENDERS, SHARE_PLANS, CannotRun
 from tests import checks, environment, raw_te
 
 _MEMORY_SHARE = 0.6
+_REPLAYS = 2
 _ready = {}
 
 
@@ -40,6 +42,7 @@ def race(shapes, names, rounds, *, passes=(True,), start=environment.start):
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.85")
     context, width = multiprocessing.get_context("spawn"), os.cpu_count()
+    lost = []
     for at in range(0, len(shapes), width):
         pools = {
             shape: ProcessPoolExecutor(1, context, start, ("real",))
@@ -51,12 +54,18 @@ def race(shapes, names, rounds, *, passes=(True,), start=environment.start):
             if not at:
                 print(f"{described[0]}\n", flush=True)
             for shape, pool in pools.items():
-                results = pool.submit(measure, shape, rounds).result()
+                job = pool.submit(measure, shape, rounds)
                 pool.shutdown()
-                yield shape, results
+                if job.exception():  # The other shapes are still worth measuring.
+                    traceback.print_exception(job.exception())
+                    lost.append(str(shape))
+                else:
+                    yield shape, job.result()
         finally:
             for pool in pools.values():
                 pool.shutdown(cancel_futures=True)
+    if lost:
+        sys.exit(f"Could not measure {' or '.join(lost)}.")
 
 
 def prepare(shape, names, passes):
@@ -67,7 +76,7 @@ def prepare(shape, names, passes):
             _compile(shape, "TE lengths", backward, result)
         for name in names:
             result = Result()
-            if name not in OWN_PLANS:  # TransformerEngine keeps the plans that cuDNN built above.
+            if name in SHARE_PLANS:
                 result.compile_seconds = max(cold.compile_seconds - warm.compile_seconds, 0)
             try:
                 _ready[name, backward] = result, *_compile(shape, name, backward, result)
@@ -83,7 +92,7 @@ def _compile(shape, name, backward, result):
     attend, segments = CONTENDERS[name](shape)
     operands, d_output = workloads.specify(shape)
     variables, options = {}, {}
-    if name == "deterministic":
+    if name.endswith("deterministic"):
         variables = {"NVTE_ALLOW_NONDETERMINISTIC_ALGO": "0"}
         options = {"xla_gpu_deterministic_ops": True}
     jax.clear_caches()
@@ -121,12 +130,14 @@ def measure(shape, rounds):
             continue
         (name, backward), call = key, partial(program, operands, segments)
         right = packed
-        if name == "unpacked":
+        if name.startswith("unpacked"):
             right = reference.compute(shape._replace(documents=1), operands, d_output)
         try:
             result.error = right.error(call(right.d_output))
             results = call(d_output)
-            result.repeats_bitwise = bool(reference.difference(call(d_output), results) == 0)
+            result.repeats_bitwise = not any(
+                reference.difference(call(d_output), results) for _ in range(_REPLAYS)
+            )
         except jax.errors.JaxRuntimeError as error:
             if name == "te_compat":
                 raise
@@ -141,6 +152,8 @@ def measure(shape, rounds):
         else:
             assert name != "te_compat", f"{shape}: off by {result.error:.0%}"
             result.excuse = f"WRONG by {result.error:.0%}"
-    for key, times in timing.in_turns(calls, rounds).items():
-        _ready[key][0].ms = times
+    for backward in dict.fromkeys(backward for _, backward in _ready):
+        alike = {key: calls[key] for key in _ready if key in calls and key[1] == backward}
+        for key, times in timing.in_turns(alike, rounds).items():
+            _ready[key][0].ms = times
     return {key: result for key, (result, _, _) in _ready.items()}

@@ -81,6 +81,8 @@ def _error(sample, right, results):
 def difference(results, right):
     def share(found, right):
         error = abs(jnp.float32(found) - right)
-        return jnp.where(jnp.isnan(error), jnp.inf, error).max() / jnp.maximum(abs(right).max(), 1e-3)
+        return jnp.where(jnp.isnan(error), jnp.inf, error).max() / jnp.maximum(
+            abs(right).max(), 1e-3
+        )
 
     return jnp.array([share(found, right[name]) for name, found in results.items()]).max()

@@ -15,7 +15,8 @@ from examples import train_decoder
 from te_compat import check_segments
 from tests import environment, raw_te
 
-ATTENTIONS = ("te_compat", "no_limit", "maxtext", "dense")
+ATTENTIONS = ("te_compat", "constant_ids", "no_limit", "dense", "raw", "raw_without_positions")
+"""With constant ids the compiler does the segment work, so the gap to te_compat is its cost."""
 
 
 def scanned(layer, x, layers):
@@ -30,7 +31,10 @@ def lowered(size, attention, stack, parameters, tokens, ids, limit):
     if stack == "scanned":
         layers = jax.tree.map(lambda *x: jnp.stack(x), *parameters["layers"])
         parameters = parameters | {"layers": layers}
-    attend = partial(getattr(attentions, attention), limit)
+    if attention == "constant_ids":
+        attend = partial(attentions.with_constant, ids, limit)
+    else:
+        attend = partial(getattr(attentions, attention), limit)
     loss = partial(train_decoder.mean_loss, size, attend, stack=STACKS[stack])
     arguments = jax.device_put((parameters, tokens, ids))
     return jax.jit(jax.value_and_grad(loss)).lower(*arguments), arguments
@@ -62,12 +66,16 @@ def measure(size, names, rounds):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=9, help="turns for each attention")
+    parser.add_argument("--rounds", type=int, default=21, help="turns for each attention")
     parser.add_argument("--attentions", nargs="+", choices=ATTENTIONS, default=ATTENTIONS)
     options = parser.parse_args()
     environment.start("real")
     print(f"{environment.current}\n")
-    calls, times = measure(train_decoder.SIZES["full"], options.attentions, options.rounds)
+    names = list(options.attentions)
+    if "raw_without_positions" in names and not environment.current.before("2.14"):
+        print("Leaving out raw_without_positions, which this release refuses.\n")
+        names.remove("raw_without_positions")
+    calls, times = measure(train_decoder.SIZES["full"], names, options.rounds)
     tables.show(
         ("Attention", "Layers", "ms", "Launches", "Most of one kernel"),
         (

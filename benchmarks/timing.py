@@ -7,34 +7,43 @@ from pathlib import Path
 import jax
 import numpy as np
 
-_SECONDS_A_TURN = 0.025
+_SECONDS_A_TURN = 0.02
+_SLOW, _SLOW_ROUNDS = 3, 3
+
+
+def _seconds(call, repeats):
+    start = time.perf_counter()
+    for _ in range(repeats):
+        results = call()
+    jax.block_until_ready(results)
+    return (time.perf_counter() - start) / repeats
 
 
 def in_turns(calls, rounds):
-    """For each name, the milliseconds that its call took in each round."""
+    """For each name, the milliseconds that its call took in each round.
 
-    def seconds(call, repeats):
-        start = time.perf_counter()
-        for _ in range(repeats):
-            results = call()
-        jax.block_until_ready(results)
-        return (time.perf_counter() - start) / repeats
-
-    repeats = {name: int(_SECONDS_A_TURN / seconds(call, 2)) for name, call in calls.items()}
+    A long call lowers the GPU's clock for the one after it. So turns are shuffled, and calls that
+    take over three times as long as the first have a few rounds of their own at the end.
+    """
+    guesses = {name: min(_seconds(call, 1) for _ in range(2)) for name, call in calls.items()}
+    bound = _SLOW * next(iter(guesses.values()))
+    slow = [name for name in calls if guesses[name] > bound]
     times, rng = {name: [] for name in calls}, np.random.default_rng(0)
-    for turn in range(rounds):
-        # Shuffled, because a hot predecessor lowers the GPU's clock.
-        for name in sorted(calls, key=lambda _: rng.random()):
-            if repeats[name]:
-                seconds(calls[name], max(repeats[name] // 4, 1))
-            if repeats[name] or turn < 3:
-                times[name].append(seconds(calls[name], repeats[name] or 1) * 1e3)
+    for names, count in (([x for x in calls if x not in slow], rounds), (slow, _SLOW_ROUNDS)):
+        for _ in range(count):
+            for name in sorted(names, key=lambda _: rng.random()):
+                repeats = int(_SECONDS_A_TURN / guesses[name])
+                if repeats:
+                    _seconds(calls[name], repeats // 4 + 1)
+                times[name].append(_seconds(calls[name], repeats + 1) * 1e3)
     return times
 
 
 def ratio(times, base):
-    """The median over the rounds."""
-    return float(np.median([a / b for a, b in zip(times, base, strict=False)]))
+    """The median over the rounds, if both ran in the same ones."""
+    if len(times) != len(base):
+        return float(np.median(times) / np.median(base))
+    return float(np.median(np.divide(times, base)))
 
 
 def profile(call, repeats=5):

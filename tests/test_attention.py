@@ -98,7 +98,7 @@ def test_no_limit_is_right_for_few_and_for_many_documents(implementation):
     operands, d_output = shape.draw()
     ids = np.ones((2, 160), np.int32)
     run = checks.prepared(implementation, operands, ids, d_output, is_causal=True)
-    for count in (1, 8, 9, 10, 11, 160):
+    for count in (1, 8, 9, 32, 33, 160):
         ids[1] = np.arange(160) * count // 160 + 1
         want = checks.expected(operands, d_output, ids, is_causal=True)
         checks.assert_right(run(operands, ids.copy(), d_output), *want)

@@ -1,4 +1,4 @@
-"""`fused_attention` under vmap, scan, remat, x64, threads and XLA's determinism, and with dropout."""
+"""`fused_attention` under vmap, scan, remat, x64, threads and determinism, and with dropout."""
 
 import re
 from concurrent.futures import ThreadPoolExecutor

@@ -21,9 +21,11 @@ SPANS = ("q_start", "q_length", "kv_start", "kv_length")
 ACROSS_ROWS = frozenset({"bias", "sinks", "seed", "state"})
 """Arrays that belong to a whole call, so two calls that have one cannot be merged into one."""
 
-# Without a limit, the slots on offer fit documents of at least so many tokens on average.
-_SHORTEST_DOCUMENTS = (256, 16)
+# An unused slot takes about 0.7 microseconds, and a token 2 nanoseconds or more for each head. So
+# one slot for every so many of the latter adds less than 5%.
+_TOKEN_HEADS_A_SLOT = 8192
 _FEWEST_SLOTS = 8
+_SHORTEST_DOCUMENT = 16
 
 
 def axes(problem: Problem, arrays: Arrays) -> Axes:
@@ -144,14 +146,21 @@ def _unfold_rows(array: jax.Array, batch: int) -> jax.Array:
     return array.reshape(length, batch, -1, size).swapaxes(0, 1)
 
 
+def _sizes_on_offer(slots: int, heads: int) -> list[int]:
+    """Each is a kernel to compile, so they grow fourfold, and end where documents get tiny."""
+    sizes = [max(min(slots * heads // _TOKEN_HEADS_A_SLOT, slots // 64), _FEWEST_SLOTS)]
+    while sizes[-1] < slots // _SHORTEST_DOCUMENT:
+        sizes.append(4 * sizes[-1])
+    return [size for size in sizes if 4 * size <= slots]
+
+
 def _with_fewest_slots(problem: Problem, arrays: Arrays, run: Callable[..., Any]) -> Any:
     """``run(problem, arrays)``. An unused slot costs time, so with no limit the device picks
     the smallest of a few sizes that holds this shard's documents."""
     if problem.limited or not problem.packed:
         return run(problem, arrays)
     slots = arrays["q_length"].shape[1]
-    sizes = sorted({max(slots // tokens, _FEWEST_SLOTS) for tokens in _SHORTEST_DOCUMENTS})
-    sizes = [size for size in sizes if 4 * size <= slots]
+    sizes = _sizes_on_offer(slots, arrays["query"].shape[2])
     if not sizes or _is_by_slot(
         problem, jax.eval_shape(partial(kernel.forward, problem), arrays)[1]
     ):
