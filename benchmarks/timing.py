@@ -11,12 +11,23 @@ _SECONDS_A_TURN = 0.02
 _SLOW, _SLOW_ROUNDS = 3, 3
 
 
-def _seconds(call, repeats):
+def _alone(call):
+    start = time.perf_counter()
+    jax.block_until_ready(call())
+    return time.perf_counter() - start
+
+
+def _in_a_stream(call, repeats):
+    """The clock starts with a call already queued, so the device waits for no first launch."""
+    for _ in range(repeats // 4 + 1):
+        lead = call()
+    last = call()
+    jax.block_until_ready(lead)
     start = time.perf_counter()
     for _ in range(repeats):
-        results = call()
-    jax.block_until_ready(results)
-    return (time.perf_counter() - start) / repeats
+        last = call()
+    jax.block_until_ready(last)
+    return (time.perf_counter() - start) / (repeats + 1)
 
 
 def in_turns(calls, rounds):
@@ -25,17 +36,15 @@ def in_turns(calls, rounds):
     A long call lowers the GPU's clock for the one after it. So turns are shuffled, and calls that
     take over three times as long as the first have a few rounds of their own at the end.
     """
-    guesses = {name: min(_seconds(call, 1) for _ in range(2)) for name, call in calls.items()}
+    guesses = {name: min(_alone(call) for _ in range(2)) for name, call in calls.items()}
     bound = _SLOW * next(iter(guesses.values()))
     slow = [name for name in calls if guesses[name] > bound]
     times, rng = {name: [] for name in calls}, np.random.default_rng(0)
     for names, count in (([x for x in calls if x not in slow], rounds), (slow, _SLOW_ROUNDS)):
         for _ in range(count):
             for name in sorted(names, key=lambda _: rng.random()):
-                repeats = int(_SECONDS_A_TURN / guesses[name])
-                if repeats:
-                    _seconds(calls[name], repeats // 4 + 1)
-                times[name].append(_seconds(calls[name], repeats + 1) * 1e3)
+                call, repeats = calls[name], int(_SECONDS_A_TURN / guesses[name])
+                times[name].append(1e3 * (_in_a_stream(call, repeats) if repeats else _alone(call)))
     return times
 
 

@@ -79,15 +79,14 @@ def pack(documents, length):
 
 
 def initialise(size, key):
-    keys = iter(jax.random.split(key, 2 + 7 * size.layers))
+    keys = iter(jax.random.split(key, 2 + 6 * size.layers))
 
     def matrix(inputs, outputs):
         return jax.random.normal(next(keys), (inputs, outputs)) * inputs**-0.5
 
     def layer():
         attention = {name: matrix(size.width, size.width) for name in ("q", "k", "v", "out")}
-        mlp = {name: matrix(size.width, size.mlp) for name in ("gate", "up")}
-        return attention | mlp | {"down": matrix(size.mlp, size.width)}
+        return attention | dict(up=matrix(size.width, size.mlp), down=matrix(size.mlp, size.width))
 
     return {
         "embedding": jax.random.normal(next(keys), (BYTES, size.width)),
@@ -113,8 +112,7 @@ def block(size, attend, ids, x, weights):
     h = normalise(x)
     q, k, v = ((h @ weights[name]).reshape(*ids.shape, -1, size.head_dim) for name in "qkv")
     x += attend(rotate(q), rotate(k), v, ids).reshape(x.shape) @ weights["out"]
-    h = normalise(x)
-    return x + (jax.nn.silu(h @ weights["gate"]) * (h @ weights["up"])) @ weights["down"]
+    return x + jax.nn.gelu(normalise(x) @ weights["up"]) @ weights["down"]
 
 
 def unrolled(layer, x, layers):

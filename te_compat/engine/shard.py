@@ -172,4 +172,7 @@ def _with_fewest_slots(problem: Problem, arrays: Arrays, run: Callable[..., Any]
         )
 
     needed = jnp.where(arrays["q_length"] > 0, jnp.arange(1, slots + 1)[None], 0).max()
-    return lax.switch((needed > jnp.array(sizes)).sum(), [*map(branch, [*sizes, slots])])
+    too_small = (needed > jnp.array(sizes)).sum()
+    smallest, *others = map(branch, [*sizes, slots])
+    # In a CUDA graph each branch of a switch takes time, taken or not. The usual case passes one.
+    return lax.cond(too_small == 0, smallest, lambda: lax.switch(too_small - 1, others))
