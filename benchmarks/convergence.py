@@ -74,7 +74,7 @@ def main(arguments=None):
     if options.plot:
         from benchmarks import plots
 
-        plots.convergence(runs, STEP_BOUND, options.plot)
+        plots.convergence(runs, MEAN_BOUND, options.plot)
     return None if compare(runs) else "A right run is out of bounds, or the wrong one is within."
 
 

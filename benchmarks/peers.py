@@ -1,13 +1,10 @@
 """Time, scratch memory and compile time of `fused_attention` and of every peer in JAX."""
 
 import argparse
-import json
 import statistics
-from dataclasses import asdict
-from pathlib import Path
 
 from benchmarks import tables
-from benchmarks.race import Result, race
+from benchmarks.race import race
 from benchmarks.workloads import Shape, useful_flops
 
 SHAPES = [
@@ -18,8 +15,7 @@ SHAPES = [
     Shape(batch=1, length=13_056, heads=8, kv_heads=2, documents=10),
     *(Shape(batch=1, length=131_072, heads=8, kv_heads=2, documents=n) for n in (2, 100, 500)),
 ]
-PEERS = ("TE ids", "TE lengths", "JAX packed", "dense mask", "tokamax", "flash-attn-jax")
-RIVALS = ("no limit", *PEERS)
+RIVALS = "no limit", "TE ids", "TE lengths", "JAX packed", "dense mask", "tokamax", "flash-attn-jax"
 
 
 def teraflops(shape, result, backward):
@@ -66,37 +62,16 @@ def report(measured):
         )
 
 
-def save(measured, path):
-    rows = [[shape, [[*key, asdict(r)] for key, r in x.items()]] for shape, x in measured]
-    path.write_text(json.dumps(rows))
-
-
-def load(path):
-    return [
-        (Shape(*shape), {(name, backward): Result(**fields) for name, backward, fields in x})
-        for shape, x in json.loads(path.read_text())
-    ]
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=15, help="turns for each contender")
-    parser.add_argument("--save", type=Path, metavar="JSON", help="keep every measurement")
-    parser.add_argument("--load", type=Path, metavar="JSON", help="report a saved run instead")
-    parser.add_argument("--plot", type=Path, metavar="IMAGE", help="needs matplotlib")
-    options = parser.parse_args()
-    measured = load(options.load) if options.load else []
-    if not options.load:
-        names = "te_compat", "unpacked", *RIVALS
-        for item in race(SHAPES, names, options.rounds, passes=(True, False)):
+    parser.add_argument("--rounds", type=int, default=11, help="turns for each contender")
+    names, measured = ("te_compat", "unpacked", *RIVALS), []
+    try:
+        for item in race(SHAPES, names, parser.parse_args().rounds, passes=(True, False)):
             measured.append(item)
-            if options.save:
-                save(measured, options.save)
-    report(measured)
-    if options.plot:
-        from benchmarks import plots
-
-        plots.peers(measured, PEERS, options.plot)
+    finally:
+        if measured:
+            report(measured)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """Train a small byte-level decoder on packed documents, with te_compat as its attention.
 
     pip install . optax tqdm
-    python examples/train_decoder.py                  # a minute on a CPU
+    python examples/train_decoder.py                  # half a minute on a CPU
     python examples/train_decoder.py --size full --text path/to/folder
 
 A document is a paragraph of a text file. By default the text is Python's standard library.
@@ -42,6 +42,13 @@ BYTES = 256
 LEFT_OUT = ("encodings", "pydoc_data", "site-packages", "test")  # Tables, or not always there.
 
 
+def decode(raw):
+    try:
+        return raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except UnicodeDecodeError:
+        return raw.decode("cp1252", errors="replace")  # What older Windows programs write.
+
+
 def read_documents(folder=None):
     """The paragraphs of every text file under `folder`, as UTF-8, in a fixed order."""
     if folder is None:
@@ -52,11 +59,9 @@ def read_documents(folder=None):
         paths = [p for p in folder.rglob("*") if p.is_file()]
         paths = [p for p in paths if not any(x[0] == "." for x in p.relative_to(folder).parts)]
     for path in sorted(paths):
-        raw = path.read_bytes()
-        encoding = "utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-        text = raw.decode(encoding, errors="replace")
-        if "\0" in text or text.count("\ufffd") > len(text) / 10:
-            print(f"Left out {path}: it is not UTF-8 or UTF-16 text.")
+        text = decode(path.read_bytes())
+        if "\0" in text:
+            print(f"Left out {path}: it is not text.")
             continue
         for paragraph in re.split(r"\n\s*\n", "\n".join(text.splitlines())):
             if paragraph.strip():

@@ -15,7 +15,7 @@ from te_compat.errors import (
     UnsupportedError,
 )
 
-__version__ = "0.1.0"
+__version__ = "0.1.1"
 
 __all__ = [
     "ArgumentError",

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 import pytest
+from packaging.version import Version
 
 # The oracle's products are small, and BLAS threads that wait for a busy core make them far slower.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
@@ -55,13 +56,17 @@ def pytest_configure(config):
         config.pluginmanager.register(results.Recorder(path))
 
 
-def pytest_collection_modifyitems(config, items):
+def _left_out():
+    """The markers of the tests that cannot run here."""
     from tests.environment import current
 
+    markers = [marker for marker, kernels in _NEEDS.items() if current.kernel not in kernels]
+    return markers + ["benchmarks"] * (Version(current.jax) < Version("0.11"))
+
+
+def pytest_collection_modifyitems(config, items):
     def can_run(item):
-        return all(
-            current.kernel in _NEEDS.get(m.name, [current.kernel]) for m in item.iter_markers()
-        )
+        return not {marker.name for marker in item.iter_markers()} & {*_left_out()}
 
     config.hook.pytest_deselected(items=[item for item in items if not can_run(item)])
     items[:] = filter(can_run, items)
@@ -70,8 +75,7 @@ def pytest_collection_modifyitems(config, items):
 def pytest_terminal_summary(terminalreporter):
     from tests.environment import current
 
-    left_out = [marker for marker, kernels in _NEEDS.items() if current.kernel not in kernels]
-    terminalreporter.write_line(f"Ran on {current}. Not run here: tests marked {left_out}.")
+    terminalreporter.write_line(f"Ran on {current}. Not run here: tests marked {_left_out()}.")
 
 
 @pytest.fixture(params=["xla", pytest.param("te", marks=pytest.mark.te)])
