@@ -37,7 +37,7 @@ class Result:
     repeats_bitwise: bool = False
 
 
-def race(shapes, names, rounds, *, passes=(True,), start=environment.start):
+def race(shapes, names, rounds, *, passes=(True,)):
     """Each shape with its results, which are keyed by name and by whether backward is included."""
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.85")
@@ -45,7 +45,7 @@ def race(shapes, names, rounds, *, passes=(True,), start=environment.start):
     lost = []
     for at in range(0, len(shapes), width):
         pools = {
-            shape: ProcessPoolExecutor(1, context, start, ("real",))
+            shape: ProcessPoolExecutor(1, context, environment.start, ("real",))
             for shape in shapes[at : at + width]
         }
         try:
