@@ -21,9 +21,11 @@ def _in_a_stream(call, repeats):
     """The clock starts with a call already queued, so the device waits for no first launch."""
     for _ in range(repeats // 4 + 1):
         lead = call()
-    last = call()
-    jax.block_until_ready(lead)
     start = time.perf_counter()
+    last = call()
+    if not all(array.is_ready() for array in jax.tree.leaves(lead)):  # Else the host sets the pace.
+        jax.block_until_ready(lead)
+        start = time.perf_counter()
     for _ in range(repeats):
         last = call()
     jax.block_until_ready(last)

@@ -176,6 +176,7 @@ def test_a_key_without_a_rate_changes_nothing(implementation):
     checks.assert_right(got, *checks.expected(operands, d_output, ids, **OPTIONS))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("form", ["ids", "pair", "descriptor"])
 def test_no_scatter_is_rewritten_for_determinism(implementation, form):
     """XLA rewrites a scatter that depends on the order of its updates, and then lets an index
