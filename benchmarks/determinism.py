@@ -4,12 +4,12 @@ import argparse
 
 from benchmarks import tables
 from benchmarks.race import race
-from benchmarks.workloads import Shape
+from benchmarks.workloads import LONG, SHORT, Shape
 
 SHAPES = [
-    Shape(batch=8, length=512, heads=8, kv_heads=8, documents=5),
+    SHORT,
     Shape(batch=1, length=4096, heads=16, kv_heads=4, documents=6),
-    Shape(batch=4, length=8192, heads=32, kv_heads=8, documents=13),
+    LONG,
 ]
 
 

@@ -8,20 +8,18 @@ import jax
 
 from benchmarks import tables, timing, workloads
 from benchmarks.contenders import CONTENDERS
-from benchmarks.workloads import Shape
+from benchmarks.workloads import LONG, SHORT
 from tests import checks, environment, raw_te
 
-_SHORT = Shape(batch=8, length=512, heads=8, kv_heads=8, documents=5)
-_LONG = Shape(batch=4, length=8192, heads=32, kv_heads=8, documents=13)
 RUNS = [
-    (_SHORT, "te_compat"),
-    (_SHORT, "TE lengths"),
-    (_SHORT._replace(spare_slots=27), "te_compat"),
-    (_LONG._replace(documents=1), "unpacked"),
-    (_LONG, "te_compat"),
-    (_LONG, "TE lengths"),
-    (_LONG._replace(spare_slots=115), "te_compat"),
-    (_LONG._replace(documents=500), "te_compat"),
+    (SHORT, "te_compat"),
+    (SHORT, "TE lengths"),
+    (SHORT._replace(spare_slots=27), "te_compat"),
+    (LONG._replace(documents=1), "unpacked"),
+    (LONG, "te_compat"),
+    (LONG, "TE lengths"),
+    (LONG._replace(spare_slots=115), "te_compat"),
+    (LONG._replace(documents=500), "te_compat"),
 ]
 # A kernel counts under the first of these words that its name has. XLA's have none.
 PARTS = {
@@ -42,11 +40,10 @@ _REPEATS = 10
 def breakdown(call):
     """Microseconds a call under each column, and how many launches the last column has."""
     total, launches = collections.Counter(), collections.Counter()
-    for plane, name, microseconds, _ in timing.profile(call, _REPEATS):
-        if "GPU" in plane:
-            part = next(part for word, part in PARTS.items() if word in name.lower())
-            total[part] += microseconds / _REPEATS
-            launches[part] += 1
+    for name, microseconds in timing.profile(call, _REPEATS):
+        part = next(part for word, part in PARTS.items() if word in name.lower())
+        total[part] += microseconds / _REPEATS
+        launches[part] += 1
     return *(f"{total[part]:,.0f}" for part in COLUMNS), launches["Segments"] // _REPEATS
 
 
@@ -55,7 +52,7 @@ def compiled(shape, name):
     operands, d_output = workloads.draw(shape)
     arguments = operands, jax.device_put(segments), d_output
     with raw_te.guard():
-        return partial(jax.jit(checks.both_passes(attend)).lower(*arguments).compile(), *arguments)
+        return partial(checks.compiled("te", checks.both_passes(attend), *arguments), *arguments)
 
 
 def main():

@@ -4,13 +4,13 @@ import argparse
 
 from benchmarks import tables
 from benchmarks.race import race
-from benchmarks.workloads import Shape
+from benchmarks.workloads import LONG, SHORT, Shape
 
 SHAPES = [
     shape._replace(window=window)
     for shape in (
-        Shape(batch=8, length=512, heads=8, kv_heads=8, documents=5, spare_slots=27),
-        Shape(batch=4, length=8192, heads=32, kv_heads=8, documents=13, spare_slots=19),
+        SHORT._replace(spare_slots=27),
+        LONG._replace(spare_slots=19),
         Shape(batch=1, length=65536, heads=8, kv_heads=2, documents=46, spare_slots=18),
     )
     for window in (None, (128, 0))

@@ -5,13 +5,13 @@ import statistics
 
 from benchmarks import tables
 from benchmarks.race import race
-from benchmarks.workloads import Shape, useful_flops
+from benchmarks.workloads import LONG, SHORT, Shape, useful_flops
 
 SHAPES = [
-    Shape(batch=8, length=512, heads=8, kv_heads=8, documents=5),
+    SHORT,
     Shape(batch=1, length=2048, heads=8, kv_heads=8, documents=4),
     *(Shape(batch=8, length=2048, heads=16, kv_heads=4, documents=n) for n in (2, 16, 128)),
-    *(Shape(batch=4, length=8192, heads=32, kv_heads=8, documents=n) for n in (2, 13, 60, 500)),
+    *(LONG._replace(documents=n) for n in (2, 13, 60, 500)),
     Shape(batch=1, length=13_056, heads=8, kv_heads=2, documents=10),
     *(Shape(batch=1, length=131_072, heads=8, kv_heads=2, documents=n) for n in (2, 100, 500)),
 ]

@@ -12,9 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarks.workloads import HEAD_SIZE, draw, pack, specify
+from tests import checks
 
 SAMPLED_QUERIES = 64
-TOLERANCE = 0.02
+TOLERANCE = checks.ROUNDING["bfloat16"]
 
 
 class Reference(NamedTuple):

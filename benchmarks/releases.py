@@ -4,11 +4,10 @@ import argparse
 
 from benchmarks import tables
 from benchmarks.race import race
-from benchmarks.workloads import Shape
+from benchmarks.workloads import LONG
 
-_PLAIN = Shape(batch=4, length=8192, heads=32, kv_heads=8, documents=13)
 # Up to 2.14, ids with a window make TransformerEngine build a length x length mask.
-SHAPES = [_PLAIN, _PLAIN._replace(window=(128, 0))]
+SHAPES = [LONG, LONG._replace(window=(128, 0))]
 
 
 def main():

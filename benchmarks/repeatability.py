@@ -38,7 +38,6 @@ LAUNCHES = {
     },
     "plain launches": {"xla_gpu_enable_command_buffer": ""},
 }
-TOLERANCE = {"float16": 0.003, "bfloat16": 0.02}
 
 
 class Problem(NamedTuple):
@@ -61,11 +60,11 @@ class Problem(NamedTuple):
         return checks.both_passes(checks.attention("te", **options), self.backward)
 
 
-def draw_problems(count, choices=CHOICES):
+def draw_problems(count):
     """Every value of every choice, about equally often."""
     for seed in range(100):
         rng = np.random.default_rng(seed)
-        columns = [[x[at % len(x)] for at in rng.permutation(count)] for x in choices.values()]
+        columns = [[x[at % len(x)] for at in rng.permutation(count)] for x in CHOICES.values()]
         if len(set(rows := list(zip(*columns, strict=True)))) == count:
             return [Problem(*row) for row in rows]
     sys.exit(f"Found no {count} distinct problems. Ask for fewer.")
@@ -135,7 +134,7 @@ def stress(problems, threads, replays):
         results = program(*arguments)
         before = first.setdefault((problem, variant), results)
         output, gradients, error = (x.item() for x in _judge(results, before, right))
-        wrong = not error <= TOLERANCE[problem.dtype]
+        wrong = not error <= checks.ROUNDING[problem.dtype]
         with lock:
             counts.update({"replays": 1, "with gradients": problem.backward, "wrong": wrong})
             counts.update({"output differs": output, "gradients differ": gradients})

@@ -42,8 +42,7 @@ def lowered(size, attention, stack, parameters, tokens, ids, limit):
 
 def launches(call):
     """Kernels and copies on the device in one call, and the most of them that have one name."""
-    events = timing.profile(call, repeats=1)
-    counts = collections.Counter(name for plane, name, *_ in events if "GPU" in plane)
+    counts = collections.Counter(name for name, _ in timing.profile(call, repeats=1))
     return counts.total(), max(counts.values(), default=0)
 
 

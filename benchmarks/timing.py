@@ -57,8 +57,8 @@ def ratio(times, base):
     return float(np.median(np.divide(times, base)))
 
 
-def profile(call, repeats=5):
-    """The plane, name and microseconds of each event in `repeats` calls, and its details."""
+def profile(call, repeats):
+    """The name and microseconds of each kernel and copy that the GPU runs in `repeats` calls."""
     jax.block_until_ready(call())
     with tempfile.TemporaryDirectory() as folder:
         with jax.profiler.trace(folder):
@@ -67,9 +67,9 @@ def profile(call, repeats=5):
         (path,) = Path(folder).rglob("*.xplane.pb")
         data = jax.profiler.ProfileData.from_file(str(path))
         return [
-            (plane.name, event.name, event.duration_ns / 1e3, dict(event.stats))
+            (event.name, event.duration_ns / 1e3)
             for plane in data.planes
             for line in plane.lines
-            if "GPU" not in plane.name or line.name.startswith("Stream")
+            if "GPU" in plane.name and line.name.startswith("Stream")
             for event in line.events
         ]

@@ -33,6 +33,10 @@ class Shape(NamedTuple):
         return ", ".join(words + ([f"window {self.window[0]}"] if self.window else []))
 
 
+SHORT = Shape(batch=8, length=512, heads=8, kv_heads=8, documents=5)
+LONG = Shape(batch=4, length=8192, heads=32, kv_heads=8, documents=13)
+
+
 class Rows(NamedTuple):
     """Each field is in the one form that raw TransformerEngine reads right."""
 

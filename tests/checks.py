@@ -10,7 +10,7 @@ from te_compat import _oracle, fused_attention
 from tests import gaps
 
 _MASK_OPTIONS = ("pad_id", "is_causal", "causal_alignment", "local_window_size")
-_ROUNDING = {"bfloat16": 2e-2, "float16": 3e-3, "float32": 2e-5, "float64": 2e-5}
+ROUNDING = {"bfloat16": 2e-2, "float16": 3e-3, "float32": 2e-5, "float64": 2e-5}
 
 
 @dataclass(frozen=True)
@@ -127,7 +127,7 @@ def as_float(array):
 
 def assert_right(got, want, visible=None, rows=slice(None)):
     """Equal to within rounding, and exactly zero at tokens that see or are seen by nothing."""
-    rounding = _ROUNDING[str(got["output"].dtype)]
+    rounding = ROUNDING[str(got["output"].dtype)]
     for name, array in got.items():
         found, right = as_float(array), want[name]
         assert found.shape == right.shape, name

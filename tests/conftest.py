@@ -65,8 +65,10 @@ def _left_out():
 
 
 def pytest_collection_modifyitems(config, items):
+    left_out = _left_out()
+
     def can_run(item):
-        return not {marker.name for marker in item.iter_markers()} & {*_left_out()}
+        return not any(marker.name in left_out for marker in item.iter_markers())
 
     config.hook.pytest_deselected(items=[item for item in items if not can_run(item)])
     items[:] = filter(can_run, items)
