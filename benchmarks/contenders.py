@@ -4,7 +4,9 @@ Each takes a shape and returns ``attend(operands, segments)`` with its segments.
 of those is made inside the ``jit``. Peers get the form and the limits that suit them best.
 """
 
+from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -15,6 +17,16 @@ from te_compat.flax import DotProductAttention
 from tests import checks, raw_te
 
 LONGEST_DENSE_ROW = 32_768
+
+
+class Contender(NamedTuple):
+    make: Callable
+    packed: bool = True
+    """If not, it treats each row as one document, and is checked as such."""
+    deterministic: bool = False
+    """It is compiled with the settings that fix the order of the backward pass's sums."""
+    shares_plans: bool = False
+    """TransformerEngine builds cuDNN's plans once for all that have this set."""
 
 
 class CannotRun(Exception):
@@ -123,25 +135,26 @@ def flash_attn_jax(shape):
     return attend, np.append(0, lengths[lengths > 0].cumsum()).astype(np.int32)
 
 
+def _given_ids(call, describe):
+    return Contender(partial(from_ids, call, describe), shares_plans=True)
+
+
 _tes_descriptor = partial(raw_te.make_descriptor, "from_segment_ids_and_pos")
 _our_layer = partial(raw_te.flax_layer, layer=DotProductAttention)
 CONTENDERS = {
-    "te_compat": with_limit,
-    "no limit": without_limit,
-    "unpacked": unpacked,
-    # `race` sets what makes these deterministic.
-    "deterministic": with_limit,
-    "unpacked, deterministic": unpacked,
-    "xla, deterministic": partial(with_limit, implementation="xla"),
-    "TE ids": partial(from_ids, raw_te.fused_attn, _tes_descriptor),
-    "TE lengths": te_from_lengths,
-    "JAX packed": jax_packed,
-    "dense mask": dense_mask,
-    "tokamax": tokamax,
-    "flash-attn-jax": flash_attn_jax,
-    "layer": partial(from_ids, _our_layer, _tes_descriptor),
-    "mended layer": partial(from_ids, _our_layer, segment_descriptor),
-    "TE layer": partial(from_ids, raw_te.flax_layer, _tes_descriptor),
+    "te_compat": Contender(with_limit, shares_plans=True),
+    "no limit": Contender(without_limit),
+    "unpacked": Contender(unpacked, packed=False),
+    "deterministic": Contender(with_limit, deterministic=True),
+    "unpacked, deterministic": Contender(unpacked, packed=False, deterministic=True),
+    "xla, deterministic": Contender(partial(with_limit, implementation="xla"), deterministic=True),
+    "TE ids": _given_ids(raw_te.fused_attn, _tes_descriptor),
+    "TE lengths": Contender(te_from_lengths, shares_plans=True),
+    "JAX packed": Contender(jax_packed),
+    "dense mask": Contender(dense_mask),
+    "tokamax": Contender(tokamax),
+    "flash-attn-jax": Contender(flash_attn_jax),
+    "layer": _given_ids(_our_layer, _tes_descriptor),
+    "mended layer": _given_ids(_our_layer, segment_descriptor),
+    "TE layer": _given_ids(raw_te.flax_layer, _tes_descriptor),
 }
-SHARE_PLANS = {"te_compat", "TE ids", "TE lengths", "layer", "mended layer", "TE layer"}
-"""TransformerEngine builds cuDNN's plans for the first of these, and keeps them for the rest."""

@@ -48,7 +48,7 @@ def breakdown(call):
 
 
 def compiled(shape, name):
-    attend, segments = CONTENDERS[name](shape)
+    attend, segments = CONTENDERS[name].make(shape)
     operands, d_output = workloads.draw(shape)
     arguments = operands, jax.device_put(segments), d_output
     with raw_te.guard():

@@ -17,7 +17,7 @@ from unittest import mock
 import jax
 
 from benchmarks import reference, timing, workloads
-from benchmarks.contenders import CONTENDERS, SHARE_PLANS, CannotRun
+from benchmarks.contenders import CONTENDERS, CannotRun
 from tests import checks, environment, raw_te
 
 _MEMORY_SHARE = 0.6
@@ -76,7 +76,7 @@ def prepare(shape, names, passes):
             _compile(shape, "TE lengths", backward, result)
         for name in names:
             result = Result()
-            if name in SHARE_PLANS:
+            if CONTENDERS[name].shares_plans:
                 result.compile_seconds = max(cold.compile_seconds - warm.compile_seconds, 0)
             try:
                 _ready[name, backward] = result, *_compile(shape, name, backward, result)
@@ -89,10 +89,10 @@ def prepare(shape, names, passes):
 
 
 def _compile(shape, name, backward, result):
-    attend, segments = CONTENDERS[name](shape)
+    attend, segments = CONTENDERS[name].make(shape)
     operands, d_output = workloads.specify(shape)
     variables, options = {}, {}
-    if name.endswith("deterministic"):
+    if CONTENDERS[name].deterministic:
         variables = {"NVTE_ALLOW_NONDETERMINISTIC_ALGO": "0"}
         options = {"xla_gpu_deterministic_ops": True}
     jax.clear_caches()
@@ -130,7 +130,7 @@ def measure(shape, rounds):
             continue
         (name, backward), call = key, partial(program, operands, segments)
         right = packed
-        if name.startswith("unpacked"):
+        if not CONTENDERS[name].packed:
             right = reference.compute(shape._replace(documents=1), operands, d_output)
         try:
             result.error = right.error(call(right.d_output))

@@ -27,10 +27,14 @@ def test_a_contender_is_timed_only_if_it_is_right(monkeypatch):
         attend, ids = contenders.with_limit(shape)
         return lambda *x: attend(*x).at[0, unsampled].add(1), ids
 
-    monkeypatch.setitem(contenders.CONTENDERS, "leaks", contenders.unpacked)
-    monkeypatch.setitem(contenders.CONTENDERS, "one token off", one_token_off)
-    monkeypatch.setitem(contenders.CONTENDERS, "absent", lambda _: __import__("no_such_peer"))
-    race.prepare(shape, ["te_compat", "TE ids", "leaks", "one token off", "absent"], [True])
+    faulty = {
+        "leaks": contenders.unpacked,
+        "one token off": one_token_off,
+        "absent": lambda _: __import__("no_such_peer"),
+    }
+    for name, make in faulty.items():
+        monkeypatch.setitem(contenders.CONTENDERS, name, contenders.Contender(make))
+    race.prepare(shape, ["te_compat", "TE ids", *faulty], [True])
     results = {name: result for (name, _), result in race.measure(shape, rounds=1).items()}
     assert [name for name, result in results.items() if result.ms] == ["te_compat", "TE ids"]
     assert "WRONG" in results["leaks"].excuse and "WRONG" in results["one token off"].excuse
