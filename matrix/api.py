@@ -5,7 +5,7 @@ import json
 from matrix import ROOT, api_facts, environments
 from matrix.releases import BY_VERSION
 
-PATH = ROOT / "te_compat" / "audit" / "api.json"
+PATH = ROOT / "te_compat" / "_src" / "audit" / "api.json"
 
 
 def render(facts_by_release):

@@ -2,7 +2,7 @@
 
 import sys
 
-from te_compat.cli import main
+from te_compat._src.cli import main
 
 if __name__ == "__main__":
     sys.exit(main())

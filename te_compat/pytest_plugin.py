@@ -17,7 +17,7 @@ from typing import Any
 
 import pytest
 
-from te_compat._text import printable
+from te_compat._src.text import printable
 
 __all__: list[str] = []
 

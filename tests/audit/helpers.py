@@ -4,7 +4,7 @@ import tempfile
 import textwrap
 from pathlib import Path
 
-from te_compat.audit.project import audit
+from te_compat._src.audit.project import audit
 
 IMPORTS = """
 import transformer_engine

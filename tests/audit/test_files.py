@@ -6,8 +6,8 @@ import subprocess
 
 import pytest
 
-from te_compat.audit import parsing, source
-from te_compat.audit.project import audit
+from te_compat._src.audit import parsing, source
+from te_compat._src.audit.project import audit
 from tests.audit.helpers import write
 
 IMPORT = "from transformer_engine.jax import MeshResource"

@@ -12,8 +12,8 @@ import pytest
 
 from matrix import api_facts
 from matrix.releases import BY_VERSION
-from te_compat.audit import api, modules
-from te_compat.audit.project import audit
+from te_compat._src.audit import api, modules
+from te_compat._src.audit.project import audit
 from tests import raw_te
 from tests.environment import current
 

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from te_compat.audit.project import audit
-from te_compat.audit.releases import describe
-from te_compat.audit.rules import RULES
+from te_compat._src.audit.project import audit
+from te_compat._src.audit.releases import describe
+from te_compat._src.audit.rules import RULES
 from tests.audit.helpers import flagged, left_alone, report_of, unchecked, write
 
 DESCRIBE = "attention.SequenceDescriptor.from_segment_ids_and_pos"

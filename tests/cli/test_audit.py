@@ -9,8 +9,8 @@ import sys
 import pytest
 
 from matrix import ROOT
-from te_compat.audit.api import VERSIONS
-from te_compat.cli import main
+from te_compat._src.audit.api import VERSIONS
+from te_compat._src.cli import main
 from tests.audit.helpers import write
 
 BREAKS = "import transformer_engine.jax as te\nte.MeshResource(a, b, c)\n"

@@ -10,7 +10,7 @@ import pytest
 
 import te_compat
 from matrix.releases import RELEASES
-from te_compat.cli import doctor, doctor_text, inventory, probe, trials
+from te_compat._src.doctor import examine, features, inventory, probe, report
 from tests import checks
 from tests.audit.helpers import write
 from tests.environment import current
@@ -112,7 +112,7 @@ def test_a_broken_import_gets_its_cause_its_error_and_its_mend(
     first = found["problems"][0]
     assert (found["status"], first["id"]) == ("broken", problem) and mend in first["mend"]
     assert first["error"] in first["traceback"]
-    assert all(first[part] in doctor_text.render(found) for part in ("cause", "error", "mend"))
+    assert all(first[part] in report.render(found) for part in ("cause", "error", "mend"))
 
 
 @pytest.mark.parametrize(
@@ -129,15 +129,15 @@ def test_it_survives_an_import_that_does_not_return(examine, ending, options, pr
     first = found["problems"][0]
     assert first["id"] == problem and words in first["error"] and "last" in first["error"]
     assert (found["status"], found["transformer_engine"]) == ("broken", "2.13.0")
-    assert "\x1b" not in doctor_text.render(found) and found["jax"] == "0.6.2"
+    assert "\x1b" not in report.render(found) and found["jax"] == "0.6.2"
 
 
 @pytest.mark.te
 @pytest.mark.modelled
 def test_the_real_meta_wheel_alone(monkeypatch):
     monkeypatch.delenv("NVTE_PROJECT_BUILDING")
-    seen = doctor._in_another_process([probe.IMPORTING], 120)
-    (problem,) = doctor.conclude(inventory.take(), seen, run=False)["problems"]
+    seen = examine._in_another_process([probe.IMPORTING], 120)
+    (problem,) = examine.conclude(inventory.take(), seen, run=False)["problems"]
     assert problem["id"] == "meta-wheel-alone" and problem["error"]
     assert problem["mend"].endswith(f"=={current.release}'")
 
@@ -152,9 +152,9 @@ def examine_here(monkeypatch):
         monkeypatch.setattr(inventory, "take", lambda: whole)
 
     def examine_here(*names, run):
-        monkeypatch.setattr(trials, "FEATURES", [x for x in trials.FEATURES if x.name in names])
+        monkeypatch.setattr(features, "FEATURES", [x for x in features.FEATURES if x.name in names])
         steps = probe.IMPORTING, probe.STARTING, probe.PLANNING, *[probe.RUNNING] * run
-        return doctor.conclude(inventory.take(), doctor.merged(probe.observe(steps)), run)
+        return examine.conclude(inventory.take(), examine.merged(probe.observe(steps)), run)
 
     return examine_here
 
@@ -167,7 +167,7 @@ def test_a_working_release_passes_and_says_which_features_it_has(examine_here):
     packed, sinks = found["features"]
     assert found["ok"] == packed["backward"] == checks.has_backward("te")
     assert sinks["forward"] == (not current.before("2.10"))
-    assert ("rounding" in doctor_text.render(found)) == (found["ok"] and run)
+    assert ("rounding" in report.render(found)) == (found["ok"] and run)
     assert found["cudnn"] == (current.cudnn and ".".join(map(str, current.cudnn)))
 
 
@@ -183,9 +183,9 @@ def test_cudnn_9_19_stops_2_17_and_no_other(examine_here, machine):
 
 
 def test_every_feature_is_a_call_that_fused_attention_takes(monkeypatch):
-    monkeypatch.setitem(trials._PACKED, "implementation", "xla")
+    monkeypatch.setitem(features._PACKED, "implementation", "xla")
     rows = probe._plan()["features"]
-    assert [row["name"] for row in rows if row["backward"]] == [x.name for x in trials.FEATURES]
+    assert [row["name"] for row in rows if row["backward"]] == [x.name for x in features.FEATURES]
 
 
 @pytest.mark.parametrize("fault", ["none", "leak", "nan"])
@@ -195,10 +195,10 @@ def test_wrong_numbers_fail_the_run(monkeypatch, fault):
         return te_compat.fused_attention(**given) * (float("nan") if fault == "nan" else 1)
 
     monkeypatch.setattr("te_compat._self_check.fused_attention", attend)
-    seen = doctor.merged([{"status": "ok"}, probe._run()])
-    found = json.loads(json.dumps(doctor.conclude(inventory.take(), seen, True), allow_nan=False))
+    seen = examine.merged([{"status": "ok"}, probe._run()])
+    found = json.loads(json.dumps(examine.conclude(inventory.take(), seen, True), allow_nan=False))
     assert [x["id"] for x in found["problems"]] == ["wrong-results"] * (fault != "none")
-    assert ("not finite" in doctor_text.render(found)) == (fault == "nan")
+    assert ("not finite" in report.render(found)) == (fault == "nan")
 
 
 @pytest.mark.parametrize(
@@ -211,7 +211,7 @@ def test_wrong_numbers_fail_the_run(monkeypatch, fault):
 )
 def test_what_a_kernel_says_as_it_fails(written, problem):
     seen = {"status": "ok", "failures": {probe.RUNNING: {"error": "", "traceback": written}}}
-    assert doctor.conclude(inventory.take(), seen, True)["problems"][0]["id"] == problem
+    assert examine.conclude(inventory.take(), seen, True)["problems"][0]["id"] == problem
 
 
 @pytest.mark.te

@@ -4,8 +4,8 @@ import ast
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from te_compat.audit import behaviour
-from te_compat.audit.trace import Binding
+from te_compat._src.audit import behaviour
+from te_compat._src.audit.trace import Binding
 
 
 class Change(NamedTuple):

@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from te_compat.audit.source import Site
+from te_compat._src.audit.source import Site
 
 if TYPE_CHECKING:
-    from te_compat.audit.scope import Scope
+    from te_compat._src.audit.scope import Scope
 
 
 class Vague(enum.Enum):

@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
-from te_compat.audit import api, behaviour
+from te_compat._src.audit import api, behaviour
 
 Severity = Literal["silent", "raises", "deprecated"]
 SEVERITIES: tuple[Severity, ...] = ("silent", "raises", "deprecated")

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from te_compat.audit.rules import Severity
-from te_compat.audit.source import Place
+from te_compat._src.audit.rules import Severity
+from te_compat._src.audit.source import Place
 
 
 @dataclass(frozen=True)

@@ -10,13 +10,22 @@ from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from te_compat.audit import api, discovery, modules, parsing, releases, relevance, source, syntax
-from te_compat.audit.findings import FileVerdict, Question
-from te_compat.audit.layout import Layout
-from te_compat.audit.parsing import UnreadableError
-from te_compat.audit.report import Report
-from te_compat.audit.rules import SEVERITIES
-from te_compat.audit.trace import Trace
+from te_compat._src.audit import (
+    api,
+    discovery,
+    modules,
+    parsing,
+    releases,
+    relevance,
+    source,
+    syntax,
+)
+from te_compat._src.audit.findings import FileVerdict, Question
+from te_compat._src.audit.layout import Layout
+from te_compat._src.audit.parsing import UnreadableError
+from te_compat._src.audit.report import Report
+from te_compat._src.audit.rules import SEVERITIES
+from te_compat._src.audit.trace import Trace
 from te_compat.errors import ArgumentError
 
 _SETS_VARIABLE = re.compile(

@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Iterator
 
-from te_compat.audit import parsing
+from te_compat._src.audit import parsing
 
 _PYTHON_CELL = re.compile(r"%%(time|timeit|capture|prun|debug|python3?|writefile\s.*\.py)(\s|$)")
 _RUNS_PYTHON = re.compile(r"%(time|timeit|prun)\s+(-[nrpsl]\s*\w+\s+|-\w+\s+)*")

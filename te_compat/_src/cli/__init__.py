@@ -27,18 +27,18 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _audit(arguments: argparse.Namespace) -> tuple[str, int]:
-    from te_compat.audit.formats import FORMATS
-    from te_compat.audit.project import audit
+    from te_compat._src.audit.formats import FORMATS
+    from te_compat._src.audit.project import audit
 
     report = audit(arguments.paths, arguments.start, arguments.end)
     return FORMATS[arguments.format](report), report.exit_status
 
 
 def _doctor(arguments: argparse.Namespace) -> tuple[str, int]:
-    from te_compat.cli import doctor, doctor_text
+    from te_compat._src.doctor import examine, report
 
-    found = doctor.examine(arguments.run, arguments.timeout)
-    output = json.dumps(found, indent=2) if arguments.json else doctor_text.render(found)
+    found = examine.examine(arguments.run, arguments.timeout)
+    output = json.dumps(found, indent=2) if arguments.json else report.render(found)
     return output, 0 if found["ok"] else 1
 
 

@@ -4,9 +4,9 @@ import functools
 from dataclasses import replace
 from typing import NamedTuple
 
-from te_compat.audit import behaviour
-from te_compat.audit.trace import Binding, Note, Recorder
-from te_compat.audit.values import (
+from te_compat._src.audit import behaviour
+from te_compat._src.audit.trace import Binding, Note, Recorder
+from te_compat._src.audit.values import (
     FAILED,
     UNKNOWN,
     Call,

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from te_compat._text import printable
+from te_compat._src.text import printable
 
 _WIDTH = 24
 _STATUS = {"ok": "imports", "broken": "does not import"}

@@ -13,8 +13,8 @@ from importlib.util import decode_source
 from pathlib import Path
 from typing import NamedTuple
 
-from te_compat.audit import notebook, parsing
-from te_compat.audit.parsing import UnreadableError
+from te_compat._src.audit import notebook, parsing
+from te_compat._src.audit.parsing import UnreadableError
 
 MAX_MIB = 5
 MAX_NOTEBOOK_MIB = 100  # Most of a notebook is output.

@@ -12,16 +12,16 @@ from pathlib import Path
 from typing import Any
 
 from te_compat import __version__
-from te_compat.cli import diagnosis, inventory, probe
-from te_compat.cli.diagnosis import Cause, Symptom
-from te_compat.cli.probe import Seen
+from te_compat._src.doctor import diagnosis, inventory, probe
+from te_compat._src.doctor.diagnosis import Cause, Symptom
+from te_compat._src.doctor.probe import Seen
 
 JSON_VERSION = 1
 _LAST_WORDS = 25
 """How many lines to keep of what a process wrote before it died."""
 _CHILD = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
-    "from te_compat.cli.probe import main; main(*sys.argv[2:])"
+    "from te_compat._src.doctor.probe import main; main(*sys.argv[2:])"
 )
 
 

@@ -1,9 +1,9 @@
 """Imports from TransformerEngine, and the attributes of what they give."""
 
-from te_compat.audit import api
-from te_compat.audit.source import Site
-from te_compat.audit.trace import Note, Recorder
-from te_compat.audit.values import (
+from te_compat._src.audit import api
+from te_compat._src.audit.source import Site
+from te_compat._src.audit.trace import Note, Recorder
+from te_compat._src.audit.values import (
     DRIFTING,
     UNKNOWN,
     Constant,

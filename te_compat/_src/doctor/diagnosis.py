@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from packaging.version import InvalidVersion, Version
 
-from te_compat.cli import probe
-from te_compat.cli.inventory import META, Inventory
+from te_compat._src.doctor import probe
+from te_compat._src.doctor.inventory import META, Inventory
 
 _CORE = rf"{META}-cu\d+"
 _PARTS = rf"{META}(-jax|-cu\d+)?"

@@ -1,10 +1,10 @@
 """What signatures cannot show: the rules that are written by hand, each with its releases."""
 
-from te_compat.audit import releases
-from te_compat.audit.api import having
-from te_compat.audit.source import Site
-from te_compat.audit.trace import Note, Recorder
-from te_compat.audit.values import ARRAY, Call, Constant, Guard, Symbol, Value, is_none
+from te_compat._src.audit import releases
+from te_compat._src.audit.api import having
+from te_compat._src.audit.source import Site
+from te_compat._src.audit.trace import Note, Recorder
+from te_compat._src.audit.values import ARRAY, Call, Constant, Guard, Symbol, Value, is_none
 
 
 def _since(version: str) -> int:

@@ -4,12 +4,12 @@ import ast
 import contextlib
 from collections.abc import Callable
 
-from te_compat.audit import api, names, releases, syntax
-from te_compat.audit.definitions import Definitions
-from te_compat.audit.scope import Scope, Stop
-from te_compat.audit.source import Site
-from te_compat.audit.trace import Recorder, Trace
-from te_compat.audit.values import (
+from te_compat._src.audit import api, names, releases, syntax
+from te_compat._src.audit.definitions import Definitions
+from te_compat._src.audit.scope import Scope, Stop
+from te_compat._src.audit.source import Site
+from te_compat._src.audit.trace import Recorder, Trace
+from te_compat._src.audit.values import (
     FAILED,
     UNKNOWN,
     Foreign,

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from te_compat.audit.api import Release
-from te_compat.audit.scope import Changes, Scope, Stop
-from te_compat.audit.source import Site
-from te_compat.audit.values import FAILED, Partial, Value
+from te_compat._src.audit.api import Release
+from te_compat._src.audit.scope import Changes, Scope, Stop
+from te_compat._src.audit.source import Site
+from te_compat._src.audit.values import FAILED, Partial, Value
 
 UNCHECKED = "unchecked"
 _PARENTS = {"ModuleNotFoundError": "ImportError", "KeyError": "LookupError"}

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
-from te_compat.audit.values import UNKNOWN, Constant, Value, join, loosened
+from te_compat._src.audit.values import UNKNOWN, Constant, Value, join, loosened
 
 if TYPE_CHECKING:
-    from te_compat.audit.values import Function
+    from te_compat._src.audit.values import Function
 
 Changes = dict[str, Value]
 

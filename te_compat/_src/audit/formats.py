@@ -4,11 +4,11 @@ import json
 from collections import Counter
 from collections.abc import Callable, Iterator
 
-from te_compat._text import printable
-from te_compat.audit import releases
-from te_compat.audit.report import Finding, Report
-from te_compat.audit.rules import SEVERITIES
-from te_compat.audit.source import Place
+from te_compat._src.audit import releases
+from te_compat._src.audit.report import Finding, Report
+from te_compat._src.audit.rules import SEVERITIES
+from te_compat._src.audit.source import Place
+from te_compat._src.text import printable
 
 JSON_VERSION = 1
 _HEADINGS = {"silent": "Silently changes results", "raises": "Raises", "deprecated": "Deprecated"}

@@ -8,12 +8,12 @@ import ast
 from collections import Counter
 from dataclasses import replace
 
-from te_compat.audit import calls, constants, library, names, syntax
-from te_compat.audit.scope import Scope, Stop
-from te_compat.audit.source import Site
-from te_compat.audit.statements import Statements
-from te_compat.audit.trace import Recorder
-from te_compat.audit.values import (
+from te_compat._src.audit import calls, constants, library, names, syntax
+from te_compat._src.audit.scope import Scope, Stop
+from te_compat._src.audit.source import Site
+from te_compat._src.audit.statements import Statements
+from te_compat._src.audit.trace import Recorder
+from te_compat._src.audit.values import (
     FAILED,
     UNKNOWN,
     Call,

@@ -7,11 +7,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from te_compat.audit import behaviour, calls, constants, library, names, syntax
-from te_compat.audit.scope import Changes
-from te_compat.audit.source import Site
-from te_compat.audit.trace import Note, Recorder
-from te_compat.audit.values import (
+from te_compat._src.audit import behaviour, calls, constants, library, names, syntax
+from te_compat._src.audit.scope import Changes
+from te_compat._src.audit.source import Site
+from te_compat._src.audit.trace import Note, Recorder
+from te_compat._src.audit.values import (
     ARRAY,
     FAILED,
     UNKNOWN,

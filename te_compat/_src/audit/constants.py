@@ -9,7 +9,7 @@ from typing import Any
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from te_compat.audit.values import (
+from te_compat._src.audit.values import (
     FAILED,
     Attribute,
     Constant,

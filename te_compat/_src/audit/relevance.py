@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from collections.abc import Set as AbstractSet
 
-from te_compat.audit import syntax
+from te_compat._src.audit import syntax
 
 _MARKS = ("transformer_engine", "transformer-engine", "NVTE_", "te_compat")
 _TE = "<TransformerEngine>"

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from te_compat.audit import api, changes, releases
-from te_compat.audit.report import Finding, Report
-from te_compat.audit.rules import RULES, Case
-from te_compat.audit.source import Site, Source
-from te_compat.audit.trace import UNCHECKED, Binding, Note, Trace
+from te_compat._src.audit import api, changes, releases
+from te_compat._src.audit.report import Finding, Report
+from te_compat._src.audit.rules import RULES, Case
+from te_compat._src.audit.source import Site, Source
+from te_compat._src.audit.trace import UNCHECKED, Binding, Note, Trace
 
 _ELSEWHERE = "the rest of its package was not audited"
 _SETTLED_BY_THE_TREE = ("missing-guard", "fused-default")

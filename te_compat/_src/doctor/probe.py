@@ -93,7 +93,7 @@ def _start() -> Seen:
 
 
 def _plan() -> Seen:
-    from te_compat.cli import trials
+    from te_compat._src.doctor import features as trials
 
     features: list[Seen] = []
     failures = {}
@@ -120,7 +120,7 @@ def _reason(error: Exception) -> str:
 
 def _run() -> Seen:
     from te_compat._self_check import TOLERANCE
-    from te_compat.cli import trials
+    from te_compat._src.doctor import features as trials
 
     errors = trials.errors_against_oracle()
     is_right = all(error <= TOLERANCE for error in errors.values())

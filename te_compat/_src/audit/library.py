@@ -7,10 +7,10 @@ from typing import Protocol
 
 from packaging.version import Version
 
-from te_compat.audit import behaviour, constants, names
-from te_compat.audit.source import Site
-from te_compat.audit.trace import Recorder
-from te_compat.audit.values import (
+from te_compat._src.audit import behaviour, constants, names
+from te_compat._src.audit.source import Site
+from te_compat._src.audit.trace import Recorder
+from te_compat._src.audit.values import (
     ARRAY,
     DRIFTING,
     FAILED,

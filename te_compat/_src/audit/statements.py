@@ -5,12 +5,12 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from te_compat.audit import behaviour, constants, syntax
-from te_compat.audit.expressions import UNREADABLE_CHECK, Expressions, unpacked
-from te_compat.audit.scope import Changes, Stop
-from te_compat.audit.source import Site
-from te_compat.audit.trace import Catcher, Recorder
-from te_compat.audit.values import (
+from te_compat._src.audit import behaviour, constants, syntax
+from te_compat._src.audit.expressions import UNREADABLE_CHECK, Expressions, unpacked
+from te_compat._src.audit.scope import Changes, Stop
+from te_compat._src.audit.source import Site
+from te_compat._src.audit.trace import Catcher, Recorder
+from te_compat._src.audit.values import (
     UNKNOWN,
     Class,
     Constant,

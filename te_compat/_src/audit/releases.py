@@ -4,7 +4,7 @@ import itertools
 
 from packaging.version import InvalidVersion, Version
 
-from te_compat.audit.api import EVERY_RELEASE, VERSIONS
+from te_compat._src.audit.api import EVERY_RELEASE, VERSIONS
 from te_compat.errors import ArgumentError
 
 
