@@ -33,23 +33,23 @@ __all__ = [
 _LAZY = {
     "ContextParallel": "context_parallel",
     "check_segments": "segments.check",
-    "detect": "installation",
+    "detect": "te.detect",
     "fused_attention": "attention",
     "segment_descriptor": "descriptor",
 }
 
 if TYPE_CHECKING:
-    from te_compat.attention import fused_attention
-    from te_compat.context_parallel import ContextParallel
-    from te_compat.descriptor import segment_descriptor
-    from te_compat.installation import detect
-    from te_compat.segments.check import check_segments
+    from te_compat._src.attention import fused_attention
+    from te_compat._src.context_parallel import ContextParallel
+    from te_compat._src.descriptor import segment_descriptor
+    from te_compat._src.segments.check import check_segments
+    from te_compat._src.te.detect import detect
 else:
 
     def __getattr__(name: str) -> object:
         if name not in _LAZY:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        globals()[name] = getattr(_import_module(f"{__name__}.{_LAZY[name]}"), name)
+        globals()[name] = getattr(_import_module(f"{__name__}._src.{_LAZY[name]}"), name)
         return globals()[name]
 
     def __dir__() -> list[str]:

@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from te_compat import TECompatError, _self_check, check_segments, detect
+from te_compat import TECompatError, check_segments, detect
+from te_compat._src import self_check
 
 _BATCH, _LENGTH, _HEADS, _HEAD_SIZE = 4, 1024, 4, 64
 
@@ -41,7 +42,7 @@ def _main() -> int:
     embeddings = np.random.default_rng(0).normal(size=(4, 256, _HEADS, _HEAD_SIZE))
     arrays = embeddings.astype(jnp.bfloat16)[:, tokens]
     try:
-        ran, errors = _self_check.run(
+        ran, errors = self_check.run(
             arrays, ids, max_segments_per_seq=limit, implementation=implementation
         )
     except TECompatError as error:
@@ -50,8 +51,8 @@ def _main() -> int:
     print(f'Ran implementation="{ran}", forward and backward. Error against the oracle:')
     for name, size in errors.items():
         print(f"  {name if name == 'output' else f'{name} gradient':15}{size:.2%}")
-    is_right = all(size <= _self_check.TOLERANCE for size in errors.values())
-    print("Right to within rounding." if is_right else f"WRONG: over {_self_check.TOLERANCE:.0%}.")
+    is_right = all(size <= self_check.TOLERANCE for size in errors.values())
+    print("Right to within rounding." if is_right else f"WRONG: over {self_check.TOLERANCE:.0%}.")
     return 0 if is_right else 1
 
 

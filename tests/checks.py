@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from te_compat import _oracle, fused_attention
+from te_compat import fused_attention
+from te_compat._src import reference
 from tests import gaps
 
 _MASK_OPTIONS = ("pad_id", "is_causal", "causal_alignment", "local_window_size")
@@ -77,8 +78,8 @@ def random_pairs(rng, shape, most):
 
 def expected(operands, d_output, segments, **options):
     masks = {name: options[name] for name in _MASK_OPTIONS if name in options}
-    visible = _oracle.visibility(segments, **masks)
-    return _oracle.attention(operands, visible, d_output, options.get("scale")), visible
+    visible = reference.visibility(segments, **masks)
+    return reference.attention(operands, visible, d_output, options.get("scale")), visible
 
 
 def both_passes(attend, backward=True):

@@ -90,7 +90,7 @@ def machine():
     """The modelled machine, for a test to change. Restored afterwards."""
     import jax
 
-    from te_compat.engine import loading
+    from te_compat._src.te import loading
     from tests.harness import machine
 
     def forget():

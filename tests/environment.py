@@ -51,7 +51,7 @@ def start(kernel):
     current.version, current.backend = found.version, found.backend
     current.release = harness.machine.release if kernel == "modelled" else found.version
     if found.backend == "nvidia":
-        from te_compat.engine.kernel import cudnn_version
+        from te_compat._src.te.bindings import cudnn_version
 
         current.cudnn = cudnn_version()
     if kernel == "real":

@@ -9,7 +9,7 @@ import pytest
 
 import te_compat
 from te_compat import ArgumentError, ArgumentTypeError, TECompatError, fused_attention
-from te_compat.descriptor import _Descriptor
+from te_compat._src.descriptor import _Descriptor
 
 
 def ones(*shape, dtype=jnp.bfloat16):

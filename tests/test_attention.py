@@ -7,8 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from te_compat import SegmentError, _oracle, fused_attention, segment_descriptor
-from te_compat.descriptor import _Descriptor
+from te_compat import SegmentError, fused_attention, segment_descriptor
+from te_compat._src import reference
+from te_compat._src.descriptor import _Descriptor
 from tests import cases, checks, raw_te
 from tests.checks import Shape
 
@@ -194,7 +195,7 @@ def test_the_oracle_agrees_with_jax():
     passes = checks.both_passes(lambda x, _: jax.nn.dot_product_attention(**x, **options))
     want, _ = checks.expected(operands, d_output, shape.unpacked_ids(), **options)
     checks.assert_right(jax.jit(passes)(operands, None, d_output), want)
-    assert _oracle.documents([0, 4, 4, 2, -1, 4]) == [(4, 1, 2), (2, 3, 1), (4, 5, 1)]
+    assert reference.documents([0, 4, 4, 2, -1, 4]) == [(4, 1, 2), (2, 3, 1), (4, 5, 1)]
 
 
 def test_the_oracles_sink_gradient_is_the_slope_of_its_output():

@@ -9,7 +9,7 @@ import json
 import numpy as np
 import pytest
 
-from te_compat import _oracle
+from te_compat._src import reference
 from tests import checks
 
 pytestmark = pytest.mark.benchmarks
@@ -47,7 +47,7 @@ def test_useful_work_counts_the_pairs_that_the_oracle_sees(window):
 
     shape = workloads.Shape(batch=2, length=50, heads=3, kv_heads=1, documents=4, window=window)
     ids = workloads.pack(shape).ids
-    pairs = _oracle.visibility(ids, is_causal=True, local_window_size=window).sum()
+    pairs = reference.visibility(ids, is_causal=True, local_window_size=window).sum()
     assert workloads.useful_flops(shape, backward=False) == pairs * 3 * 128 * 4
 
 

@@ -2,7 +2,8 @@
 
 import pytest
 
-from te_compat import _self_check, demo
+from te_compat import demo
+from te_compat._src import self_check
 from tests import checks
 
 
@@ -19,7 +20,7 @@ def test_it_says_what_ran(implementation, monkeypatch, capsys):
 
 
 def test_it_fails_when_documents_leak(monkeypatch, capsys):
-    attend = _self_check.fused_attention
+    attend = self_check.fused_attention
     monkeypatch.setattr(
         _self_check, "fused_attention", lambda **named: attend(**named | {"segments": None})
     )

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from te_compat import ArgumentError, SegmentError, _oracle, segment_descriptor
+from te_compat import ArgumentError, SegmentError, segment_descriptor
+from te_compat._src import reference
 from tests import cases, checks, gaps, raw_te
 from tests.checks import Shape
 from tests.environment import current
@@ -27,7 +28,7 @@ def both_ways(*arrays, **options):
 def test_documents_are_numbered_from_one_with_positions_from_zero(case):
     positions = np.zeros((2, 8), int)
     for row in range(2):
-        for _, start, length in _oracle.documents(case.numbered[row]):
+        for _, start, length in reference.documents(case.numbered[row]):
             positions[row, start : start + length] = range(length)
     want = [case.numbered.tolist()] * 2 + [positions.tolist()] * 2
     assert both_ways(case.ids, **case.options) == want
@@ -68,13 +69,13 @@ def test_striped_rows_keep_their_documents(devices, as_pair):
     )
     wrap = (lambda x: (x, x.copy())) if as_pair else (lambda x: x)
     got = np.array(both_ways(wrap(ids * 10), wrap(positions), max_segments_per_seq=5))
-    is_split = [len(_oracle.documents(row)) > row.max() for row in ids]
+    is_split = [len(reference.documents(row)) > row.max() for row in ids]
     assert sum(is_split) > 250
     np.testing.assert_array_equal(
         got[:, is_split], np.array([ids, ids, positions, positions])[:, is_split]
     )
     # Where no document is split, its number may change, but not which tokens it has.
-    np.testing.assert_array_equal(_oracle.visibility(got[0]), _oracle.visibility(ids))
+    np.testing.assert_array_equal(reference.visibility(got[0]), reference.visibility(ids))
 
 
 def test_cross_attention_gives_a_pair_one_number_and_pads_the_unpaired():

@@ -253,7 +253,7 @@ def test_bad_fields_and_arguments(fields, call, error, message):
 def test_maxtexts_dense_mask_is_honoured_and_a_hole_is_marked(implementation):
     """Its padding is a block of its own, of which TE's kernel would take the first column alone."""
     ids = np.int32([[1] * 5 + [2] * 3, [1] * 8])
-    hidden = ~_oracle.visibility(ids, is_causal=True)[:, None, None]
+    hidden = ~reference.visibility(ids, is_causal=True)[:, None, None]
     hidden[1, 0, 0, 6, 2] = True
     layer = make(implementation, attn_mask_type="padding_causal", max_segments_per_seq=1)
     got = run(
@@ -279,22 +279,22 @@ def test_any_dense_mask_is_honoured_or_marked(fields, options):
     ids = checks.random_ids(rng, shape, 3)
     allowed = np.concatenate(
         [
-            _oracle.visibility(ids[:50]),
-            _oracle.visibility(ids[50:100], **options),
-            _oracle.visibility(checks.random_pairs(rng, shape, 3))[:150],
-            _oracle.visibility(ids[250:]) ^ (rng.random((150, 8, 8)) < 0.02),
+            reference.visibility(ids[:50]),
+            reference.visibility(ids[50:100], **options),
+            reference.visibility(checks.random_pairs(rng, shape, 3))[:150],
+            reference.visibility(ids[250:]) ^ (rng.random((150, 8, 8)) < 0.02),
         ]
     )
     output = jax.jit(make(**fields).apply)({}, **operands, mask=~allowed[:, None])
     refused = np.isnan(checks.as_float(output)).all(axis=(1, 2, 3))
     assert not refused[:100].any() and 50 < refused.sum() < 280
-    visible = allowed & _oracle.visibility(shape.unpacked_ids(), **options)
-    want = _oracle.attention(operands, visible, d_output)
+    visible = allowed & reference.visibility(shape.unpacked_ids(), **options)
+    want = reference.attention(operands, visible, d_output)
     checks.assert_right({"output": output}, want, visible, rows=~refused)
 
 
 def test_a_padding_mask_is_aligned_bottom_right_by_its_lengths():
     ids = tuple((np.arange(8) < np.array(n)[:, None]).astype(int) for n in ([3, 8], [6, 5]))
     layer = make(attn_mask_type="padding_causal_bottom_right")
-    output = layer.apply({}, *QKV, ~_oracle.visibility(ids)[:, None])
+    output = layer.apply({}, *QKV, ~reference.visibility(ids)[:, None])
     assert_output(output, ids, is_causal=True, causal_alignment="bottom_right")

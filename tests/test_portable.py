@@ -5,7 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from te_compat import _jax, fused_attention, portable
+from te_compat import fused_attention
+from te_compat._src.jax_ext import versions as _jax
+from te_compat._src.xla import attention as portable
 from tests import checks
 from tests.checks import Shape
 

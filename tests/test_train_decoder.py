@@ -7,7 +7,8 @@ import jax
 import numpy as np
 import pytest
 
-from te_compat import _oracle, fused_attention
+from te_compat import fused_attention
+from te_compat._src import reference
 
 pytestmark = pytest.mark.thorough
 TEXT = "First paragraph,\nin two lines.\n\nSecond: café.\n \n\n    Third.\n"
@@ -44,7 +45,7 @@ def test_packing_loses_no_byte_and_cuts_only_what_no_row_holds(example):
     found = [
         bytes(text[start : start + length].tolist())
         for text, row in zip(tokens, ids, strict=True)
-        for _, start, length in _oracle.documents(row)
+        for _, start, length in reference.documents(row)
     ]
     assert found == [b"abc", b"de", b"fghijk", b"lm", b"n"] and len(ids) == 3
 

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from te_compat import _jax, segment_descriptor
+from te_compat import segment_descriptor
+from te_compat._src.jax_ext import versions as _jax
 from tests import cases, checks, gaps
 from tests.checks import Shape
 

@@ -194,7 +194,7 @@ def test_wrong_numbers_fail_the_run(monkeypatch, fault):
         given |= {"implementation": "xla", "segments": None if fault == "leak" else segments}
         return te_compat.fused_attention(**given) * (float("nan") if fault == "nan" else 1)
 
-    monkeypatch.setattr("te_compat._self_check.fused_attention", attend)
+    monkeypatch.setattr("te_compat.self_check.fused_attention", attend)
     seen = examine.merged([{"status": "ok"}, probe._run()])
     found = json.loads(json.dumps(examine.conclude(inventory.take(), seen, True), allow_nan=False))
     assert [x["id"] for x in found["problems"]] == ["wrong-results"] * (fault != "none")

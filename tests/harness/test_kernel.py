@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from te_compat import _jax
+from te_compat._src.jax_ext import versions as _jax
 from tests import checks, raw_te
 from tests.checks import Shape
 

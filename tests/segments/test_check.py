@@ -4,7 +4,8 @@ import jax
 import numpy as np
 import pytest
 
-from te_compat import ArgumentTypeError, SegmentError, _oracle, check_segments
+from te_compat import ArgumentTypeError, SegmentError, check_segments
+from te_compat._src import reference
 from tests import cases, checks
 from tests.checks import Shape
 
@@ -27,8 +28,10 @@ def test_it_counts_like_the_oracle():
     for _ in range(200):
         shape = Shape(q_length=20, kv_length=12)
         ids, pair = checks.random_ids(rng, shape, 8), checks.random_pairs(rng, shape, 6)
-        assert check_segments(ids) == max(len(_oracle.documents(row)) for row in ids)
-        assert check_segments(pair) == max(len(_oracle.documents(r)) for side in pair for r in side)
+        assert check_segments(ids) == max(len(reference.documents(row)) for row in ids)
+        assert check_segments(pair) == max(
+            len(reference.documents(r)) for side in pair for r in side
+        )
     assert check_segments([[0, 0]]) == 0
 
 

@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from te_compat import _self_check, fused_attention
+from te_compat import fused_attention
+from te_compat._src import self_check
 
 _BATCH, _LENGTH, _HEADS = 2, 256, 4
 _PACKED: dict[str, Any] = {"max_segments_per_seq": 4, "is_causal": True, "implementation": "te"}
@@ -69,4 +70,4 @@ def errors_against_oracle() -> dict[str, float]:
     )
     noise = np.random.default_rng(0).normal(size=(4, _BATCH, _LENGTH, _HEADS, 64))
     arrays = noise.astype(jnp.bfloat16)
-    return _self_check.run(arrays, ids, max_segments_per_seq=4, implementation="te")[1]
+    return self_check.run(arrays, ids, max_segments_per_seq=4, implementation="te")[1]

@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from te_compat.installation import distributions_like, package_folder
+from te_compat._src.te.detect import distributions_like, package_folder
 
 META = "transformer-engine"
 _RELEVANT = re.compile(

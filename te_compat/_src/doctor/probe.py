@@ -73,7 +73,7 @@ def _import() -> Seen:
         return seen | {"failures": {IMPORTING: _failure(found.error)}}
     if found.backend == "nvidia":
         with contextlib.suppress(Exception):  # If the engine cannot load, planning will say why.
-            from te_compat.engine.kernel import cudnn_version
+            from te_compat._src.te.bindings import cudnn_version
 
             seen["cudnn"] = ".".join(map(str, cudnn_version()))
     return seen
@@ -119,8 +119,8 @@ def _reason(error: Exception) -> str:
 
 
 def _run() -> Seen:
-    from te_compat._self_check import TOLERANCE
     from te_compat._src.doctor import features as trials
+    from te_compat._src.self_check import TOLERANCE
 
     errors = trials.errors_against_oracle()
     is_right = all(error <= TOLERANCE for error in errors.values())

@@ -1,0 +1,151 @@
+"""Checking and normalising the arguments of `fused_attention`."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from te_compat._src.arguments import scalars
+from te_compat._src.call import Operands, Options
+from te_compat.errors import ArgumentError, ArgumentTypeError
+
+_RAW_KEYS = {(2,): "threefry2x32", (4,): "rbg"}
+
+
+def read_operands(
+    query: Any, key: Any, value: Any, bias: Any, sinks: Any, dropout_key: Any, dropout_rate: float
+) -> Operands:
+    query, key, value = _floats("query", query), _floats("key", key), _floats("value", value)
+    _check_qkv(query, key, value)
+    batch, q_length, heads, _ = query.shape
+    if bias is not None:
+        bias = _read_bias(bias, (batch, heads, q_length, key.shape[1]))
+    if sinks is not None:
+        sinks = _floats("sinks", sinks)
+        if sinks.shape != (heads,):
+            raise ArgumentError(
+                f"sinks must hold one logit a query head, shape ({heads},), not {sinks.shape}."
+            )
+    if dropout_key is not None:
+        dropout_key = _read_key(dropout_key)
+    elif dropout_rate:
+        raise ArgumentError(
+            f"dropout_rate={dropout_rate} needs a dropout_key, such as jax.random.key(0). "
+            "To evaluate without dropout, pass dropout_rate=0."
+        )
+    seed = jax.random.bits(dropout_key, (2,), jnp.uint32) if dropout_rate else None
+    return Operands(query, key, value, bias, sinks, seed)
+
+
+def read_dropout_rate(value: Any) -> float:
+    rate = scalars.real("dropout_rate", value)
+    if not 0 <= rate < 1:
+        raise ArgumentError(f"dropout_rate must be at least 0 and less than 1, not {rate}.")
+    return rate
+
+
+def read_options(
+    operands: Operands,
+    *,
+    is_causal: Any,
+    causal_alignment: Any,
+    local_window_size: Any,
+    scale: Any,
+    dropout_rate: float,
+    checkpoint_name: str,
+    sides_align: bool,
+) -> Options:
+    """With `sides_align`, every document has as many keys as queries."""
+    alignment = scalars.choice("causal_alignment", causal_alignment, "top_left", "bottom_right")
+    longest = max(operands.query.shape[1], operands.key.shape[1])
+    left, right = (
+        None if bound is None or bound >= longest - 1 else bound
+        for bound in _read_window(local_window_size)
+    )
+    if scalars.flag("is_causal", is_causal):
+        right = 0
+    banded = (left, right) != (None, None)
+    return Options(
+        left=left,
+        right=right,
+        bottom_right=alignment == "bottom_right" and banded and not sides_align,
+        scale=operands.query.shape[3] ** -0.5 if scale is None else scalars.real("scale", scale),
+        dropout_rate=dropout_rate,
+        checkpoint_name=checkpoint_name,
+    )
+
+
+def _floats(name: str, value: Any) -> jax.Array:
+    try:
+        array = jnp.asarray(value)
+    except (TypeError, ValueError) as error:
+        raise ArgumentTypeError(f"{name} must be an array, not {type(value).__name__}.") from error
+    if not jnp.issubdtype(array.dtype, jnp.floating):
+        raise ArgumentTypeError(f"{name} must have a float dtype, not {array.dtype}.")
+    return array
+
+
+def _check_qkv(query: jax.Array, key: jax.Array, value: jax.Array) -> None:
+    found = f"Found query {query.shape}, key {key.shape} and value {value.shape}."
+    if any(array.ndim != 4 or 0 in array.shape for array in (query, key, value)):
+        raise ArgumentError(
+            "query, key and value must be [batch, length, heads, head_dim] with no empty axis. "
+            f"{found} Add a batch axis with x[None]; map over further axes with jax.vmap."
+        )
+    rules = {
+        "query and key must have the same batch": query.shape[0] == key.shape[0],
+        "key and value must have the same batch, length and heads": key.shape[:3]
+        == value.shape[:3],
+        "query and key must have the same head_dim": query.shape[3] == key.shape[3],
+        "query's heads must be a multiple of key's": query.shape[2] % key.shape[2] == 0,
+    }
+    for rule, holds in rules.items():
+        if not holds:
+            raise ArgumentError(f"In [batch, length, heads, head_dim], {rule}. {found}")
+    if not query.dtype == key.dtype == value.dtype:
+        raise ArgumentTypeError(
+            f"query, key and value must have one dtype, not {query.dtype}, {key.dtype} and "
+            f"{value.dtype}. Cast them with astype."
+        )
+
+
+def _read_bias(value: Any, logits: tuple[int, ...]) -> jax.Array:
+    bias = _floats("bias", value)
+    shape = (1,) * (4 - bias.ndim) + bias.shape
+    if bias.ndim > 4 or any(n not in (1, full) for n, full in zip(shape, logits, strict=True)):
+        raise ArgumentError(
+            f"bias must broadcast to [batch, heads, q_length, kv_length] = {logits}, "
+            f"but has shape {bias.shape}."
+        )
+    return bias.reshape(shape)
+
+
+def _read_key(key: Any) -> jax.Array:
+    if isinstance(key, jax.Array | np.ndarray):
+        if jnp.issubdtype(key.dtype, jax.dtypes.prng_key) and key.shape == ():
+            return jnp.asarray(key)
+        if key.dtype == np.uint32 and key.shape in _RAW_KEYS:
+            return jax.random.wrap_key_data(jnp.asarray(key), impl=_RAW_KEYS[key.shape])
+        found = f"{key.dtype}{list(key.shape)}"
+    else:
+        found = type(key).__name__
+    raise ArgumentTypeError(
+        f"dropout_key must be one key, from jax.random.key or jax.random.PRNGKey, not {found}."
+    )
+
+
+def _read_window(window: Any) -> list[int | None]:
+    bounds = window if isinstance(window, tuple | list) else (window, window)
+    if len(bounds) != 2:
+        raise ArgumentError(
+            f"local_window_size must be an integer or a pair (left, right), not {window!r}."
+        )
+    sizes = [None if b is None else scalars.integer("local_window_size", b) for b in bounds]
+    if any(size is not None and size < 0 for size in sizes):
+        # -1 is "unbounded" in TransformerEngine and an empty window in jax.nn: guess neither.
+        raise ArgumentError(
+            f"local_window_size cannot be negative, but is {window!r}. Write None for a side "
+            "without a bound."
+        )
+    return sizes

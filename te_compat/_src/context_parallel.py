@@ -1,0 +1,88 @@
+"""`ContextParallel`: how a row is spread over devices. Imports JAX only for JAX input."""
+
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal, TypeVar
+
+import numpy as np
+
+from te_compat._src.arguments import scalars
+from te_compat._src.segments.orders import Order
+from te_compat.errors import ArgumentError, ArgumentTypeError
+
+_Array = TypeVar("_Array")
+
+
+@dataclass(frozen=True)
+class ContextParallel:
+    """Attention over rows whose tokens are sharded along a mesh axis.
+
+    Attributes:
+        axis: The name of that mesh axis.
+        size: Its size. With 1 there is no context parallelism.
+        strategy: ``"ring"`` hands keys and values from device to device; ``"all_gather"`` gives
+            every device all of them.
+        load_balanced: Tokens are reordered, so that causal attention costs all devices alike.
+        layout: Whose load-balanced order that is, in TransformerEngine's terms: ``"thd"`` deals
+            the tokens out one by one, and ``"bshd"`` gives each device an early and a late chunk.
+            `fused_attention` takes packed and unpacked input in either.
+    """
+
+    axis: str
+    size: int
+    _: KW_ONLY
+    strategy: Literal["ring", "all_gather"] = "ring"
+    load_balanced: bool = True
+    layout: Literal["thd", "bshd"] = "thd"
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.axis, str) or not self.axis:
+            raise ArgumentTypeError(f"axis must be the name of one mesh axis, not {self.axis!r}.")
+        object.__setattr__(self, "size", scalars.integer("size", self.size, least=1))
+        object.__setattr__(self, "load_balanced", scalars.flag("load_balanced", self.load_balanced))
+        scalars.choice("strategy", self.strategy, "ring", "all_gather")
+        scalars.choice("layout", self.layout, "thd", "bshd")
+
+    def reorder(self, x: _Array, *, seq_dim: int = 1) -> _Array:
+        """A NumPy or JAX array with its tokens in the order that attention takes and returns."""
+        return _permuted(self._order.reorder, x, seq_dim)
+
+    def restore(self, x: _Array, *, seq_dim: int = 1) -> _Array:
+        """The inverse of `reorder`."""
+        return _permuted(self._order.restore, x, seq_dim)
+
+    @property
+    def _order(self) -> Order:
+        if not self.load_balanced or self.size == 1:
+            return Order("contiguous", self.size)
+        return Order("striped" if self.layout == "thd" else "mirrored", self.size)
+
+
+def _read_context_parallel(value: Any) -> ContextParallel | None:
+    """The ``context_parallel`` argument of a call; None if it spreads nothing."""
+    if value is not None and not isinstance(value, ContextParallel):
+        raise ArgumentTypeError(
+            f"context_parallel must be a ContextParallel(axis, size) or None, not {value!r}."
+        )
+    return value if value and value.size > 1 else None
+
+
+def _permuted(permute: Callable[[Any, int], Any], array: Any, seq_dim: Any) -> Any:
+    if isinstance(array, list):
+        array = np.asarray(array)
+    if not hasattr(array, "shape"):
+        raise ArgumentTypeError(
+            f"Only an array can be reordered, not a {type(array).__name__}. Map over a tree with "
+            "jax.tree.map."
+        )
+    axis, rank = scalars.integer("seq_dim", seq_dim), len(array.shape)
+    if not -rank <= axis < rank:
+        raise ArgumentError(
+            f"An array of shape {array.shape} has no axis {axis}. Pass the axis of its tokens as "
+            "seq_dim."
+        )
+    if isinstance(array, np.ndarray):
+        return permute(array, axis % rank)
+    from te_compat._src.jax_ext import versions as _jax
+
+    return _jax.with_auto_axes(lambda x: permute(x, axis % rank), array, like=array)

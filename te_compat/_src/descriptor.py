@@ -1,0 +1,121 @@
+"""`segment_descriptor`: ids that TransformerEngine's own layers read right."""
+
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from te_compat._src.arguments import scalars
+from te_compat._src.context_parallel import ContextParallel, _read_context_parallel
+from te_compat._src.jax_ext import versions as _jax
+from te_compat._src.segments.arrays import Array
+from te_compat._src.segments.ids import read_sides
+from te_compat._src.segments.numbering import renumber
+from te_compat._src.te import descriptor as engine
+from te_compat.errors import ArgumentError
+
+_Pair = tuple[jax.Array, jax.Array]
+
+
+class _Descriptor(NamedTuple):
+    """Stands in for TransformerEngine's ``SequenceDescriptor`` where there is none."""
+
+    seqlens: _Pair
+    seq_offsets: _Pair
+    segment_ids: _Pair
+    segment_pos: _Pair
+
+
+def segment_descriptor(
+    segment_ids: Any,
+    segment_pos: Any = None,
+    *,
+    max_segments_per_seq: int | None = None,
+    pad_id: int = 0,
+    layout: Literal["thd", "bshd"] = "thd",
+    context_parallel: ContextParallel | None = None,
+) -> Any:
+    """``SequenceDescriptor.from_segment_ids_and_pos`` with one signature on every release.
+
+    Documents are renumbered 1, 2, 3 along each row with 0 at padding, the only numbering that
+    TransformerEngine (TE) reads right, and positions are always passed.
+
+    This mends the call and the ids, and no more. TE's object carries no limit and no layout, so
+    give TE's layer matching ones, and ids sharded like the query. TE's own faults remain, such as
+    those of its cross-attention by ids and of its ring attention. A traced bad row becomes all
+    padding, unreported: `check_segments` and `fused_attention` are the loud ways.
+
+    Args:
+        segment_ids: ``[batch, length]`` ids, in which a document is a run of equal ids, or a
+            ``(q_ids, kv_ids)`` tuple for cross-attention, matched by id.
+        segment_pos: Each token's position, shaped like the ids; by default counted from 0 in each
+            document. Positions never split a document. If they show that a row was reordered for
+            context parallelism, equal ids stay one document and keep their order.
+        max_segments_per_seq: The limit that TE's layer is given; a row with more is bad.
+        pad_id: The id of padding. Negative ids are always padding.
+        layout: ``"thd"`` for packed rows; ``"bshd"`` for one right-padded document a row.
+        context_parallel: The result is in its order. Without positions the ids come in their
+            original order; with positions, both come already reordered.
+
+    Returns:
+        TE's ``SequenceDescriptor``. Where none can be imported (TE 1.x, no TE or a broken one), a
+        pytree with the same fields. `fused_attention` takes either.
+
+    Raises:
+        SegmentError: The ids are concrete and a row is bad.
+        ArgumentError: An argument has the wrong type, shape or value.
+    """
+    limit = scalars.segment_limit(max_segments_per_seq)
+    pad_id = scalars.integer("pad_id", pad_id)
+    packed = scalars.choice("layout", layout, "thd", "bshd") == "thd"
+    spread = _read_context_parallel(context_parallel)
+    if spread and spread.load_balanced and spread.layout != layout:
+        raise ArgumentError(
+            f"layout is {layout!r}, but context_parallel has the order of {spread.layout!r}, which "
+            "TransformerEngine would misread. Give both one layout; or pass plain ids to "
+            "fused_attention, which takes either order."
+        )
+    order = spread._order if spread else None
+    sides = read_sides("segment_ids", segment_ids)
+    given = None if segment_pos is None else _read_positions(segment_pos, sides)
+
+    def mend(arguments: Any) -> tuple[list[Array], list[Array]]:
+        return renumber(*arguments, pad_id=pad_id, limit=limit, unpacked=not packed, order=order)
+
+    ids, positions = _jax.with_auto_axes(mend, (sides, given), like=(list(sides), list(sides)))
+    ids_pair, positions_pair = _pair(ids, segment_ids), _pair(positions, segment_ids)
+    if engine.is_available():
+        return engine.from_ids(ids_pair, positions_pair, packed=packed)
+    unused = (jnp.zeros(0), jnp.zeros(0))
+    return _Descriptor(unused, unused, ids_pair, positions_pair)
+
+
+def _read_positions(segment_pos: Any, sides: tuple[Array, ...]) -> tuple[Array, ...]:
+    given = read_sides("segment_pos", segment_pos)
+    found, wanted = ([pair[0].shape, pair[-1].shape] for pair in (given, sides))
+    if found != wanted:
+        raise ArgumentError(
+            f"segment_pos must have the shape of segment_ids: {wanted[0]} for queries and "
+            f"{wanted[1]} for keys, not {found[0]} and {found[1]}."
+        )
+    if len(given) > len(sides):
+        raise ArgumentError(
+            "segment_pos is a (q, kv) tuple, but segment_ids is one array. Pass both as tuples "
+            "for cross-attention, or both as arrays."
+        )
+    return (given[0], given[-1])[: len(sides)]
+
+
+def _pair(sides: list[Array], originals: Any) -> _Pair:
+    """JAX arrays for both sides. Ids that were mended on the host get their sharding back."""
+    originals = originals if isinstance(originals, tuple) else (originals,)
+    placed = [
+        jax.device_put(side, original.sharding) if _is_spread(original) else jnp.asarray(side)
+        for side, original in zip(sides, originals, strict=True)
+    ]
+    return placed[0], placed[-1]
+
+
+def _is_spread(array: Any) -> bool:
+    is_concrete = isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer)
+    return is_concrete and len(array.sharding.device_set) > 1

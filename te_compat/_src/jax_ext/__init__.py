@@ -1,0 +1,1 @@
+"""All use of JAX's internals. Nothing here knows of TransformerEngine."""

@@ -1,0 +1,204 @@
+"""TransformerEngine's ``DotProductAttention`` over `fused_attention`. Needs the ``flax`` extra."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from te_compat._src.arguments import scalars
+from te_compat._src.attention import _named_attention
+from te_compat._src.context_parallel import ContextParallel
+from te_compat._src.jax_ext import versions as _jax
+from te_compat._src.layers import te_fields
+from te_compat._src.segments import masks
+from te_compat._src.segments.arrays import on_host
+from te_compat.errors import ArgumentError, SegmentError, UnsupportedError
+
+try:
+    import flax.linen as nn
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(
+        "te_compat.flax needs flax. Install it with pip install 'te-compat[flax]'.", name=error.name
+    ) from error
+
+__all__ = ["DotProductAttention"]
+
+# Where TE's layer keeps learnable sinks. It depends on whether it ran fused; so does a checkpoint.
+_FUSED, _UNFUSED = "_FusedDotProductAttention_0", "_UnfusedDotProductAttention_0"
+
+
+class _Sinks(nn.Module):
+    @nn.compact
+    def __call__(self, heads: int) -> jax.Array:
+        return self.param("softmax_offset", _boxed_zeros, (1, heads, 1, 1)).reshape(heads)
+
+
+def _boxed_zeros(key: jax.Array, shape: tuple[int, ...]) -> Any:
+    zeros = nn.with_logical_partitioning(nn.initializers.zeros, (None, "nvte_head", None, None))
+    box = zeros(key, shape, jnp.float32)
+    # The NNX bridge passes this on. Without it, it demands a mesh and a rule for TE's axis name.
+    vars(box)["eager_sharding"] = False
+    return box
+
+
+class DotProductAttention(nn.Module):
+    """Takes the fields and call arguments of ``transformer_engine.jax.flax.DotProductAttention``.
+
+    It never falls back to unfused attention, and reads neither ``NVTE_FUSED_ATTN`` nor the guard.
+
+    Attributes:
+        head_dim, num_attention_heads, num_gqa_groups: As in TE, the arrays' shapes decide.
+        attn_mask_type: Says whether attention is causal, and how it is aligned. A descriptor or
+            mask is honoured with every type.
+        dtype: If given, it must be that of the inputs.
+        float32_logits: Logits are float32 either way.
+        window_size: ``(left, right)``, with -1 for no bound. ``(w, 0)`` sees ``w + 1`` keys.
+        max_segments_per_seq: None, the default, allows any number. TE's default is 1.
+        softmax_type: ``"vanilla"``, ``"off_by_one"`` or ``"learnable"``.
+        score_mod, score_mod_bprop, return_max_logit: Raise `UnsupportedError`.
+        context_parallel: In place of TE's three fields for it; needs no mesh in context.
+        implementation: As for `fused_attention`.
+    """
+
+    head_dim: int
+    num_attention_heads: int
+    num_gqa_groups: int | None = None
+    attention_dropout: float = 0.0
+    attn_mask_type: str = "causal"
+    attn_bias_type: str | None = None
+    dtype: Any = None
+    dropout_rng_name: str = "dropout"
+    float32_logits: bool = False
+    qkv_layout: str = "bshd_bshd_bshd"
+    scale_factor: float | None = None
+    transpose_batch_sequence: bool | None = False
+    window_size: tuple[int, int] | None = None
+    max_segments_per_seq: int | None = None
+    context_parallel_causal_load_balanced: bool = False
+    context_parallel_axis: str | None = ""
+    context_parallel_strategy: str = "DEFAULT"
+    context_checkpoint_name: str = "context"
+    softmax_type: str = "vanilla"
+    score_mod: Callable[..., Any] | None = None
+    score_mod_bprop: Callable[..., Any] | None = None
+    return_max_logit: bool = False
+    context_parallel: ContextParallel | None = None
+    implementation: str | None = None
+
+    @nn.compact
+    def __call__(
+        self,
+        query: Any,
+        key: Any = None,
+        value: Any = None,
+        sequence_descriptor: Any = None,
+        bias: Any = None,
+        *,
+        deterministic: bool = False,
+        mask: Any = None,
+        score_mod_tensors: Any = None,
+        score_mod_bprop_tensors: Any = None,
+    ) -> jax.Array:
+        """Attend. `sequence_descriptor`, formerly `mask`, is a descriptor, a dense mask in which
+        true hides a key, or whatever else `fused_attention` takes as segments."""
+        self._refuse_unsupported(score_mod_tensors, score_mod_bprop_tensors)
+        if mask is not None and sequence_descriptor is not None:
+            raise ArgumentError("mask is the old name of sequence_descriptor. Pass one of them.")
+        segments = sequence_descriptor if mask is None else mask
+        layout = te_fields.layout(self.qkv_layout)
+        query, key, value = map(self._swapped, te_fields.unpack(layout, query, key, value))
+        options = self._options(query, bias, scalars.flag("deterministic", deterministic))
+        try:
+            options["context_parallel"] = self._context_parallel(layout, query)
+            output = _attend(query, key, value, segments, options)
+        except (ArgumentError, SegmentError):
+            if not self.is_initializing():
+                raise
+            # Layers are initialised with stand-ins whose segments need not fit, and with no mesh.
+            output = jnp.full((*query.shape[:3], value.shape[3]), jnp.nan, query.dtype)
+        return self._swapped(output)
+
+    def _swapped(self, array: Any) -> Any:
+        return array.swapaxes(0, 1) if self.transpose_batch_sequence else array
+
+    def _refuse_unsupported(self, *tensors: Any) -> None:
+        modified = any(x is not None for x in (self.score_mod, self.score_mod_bprop, *tensors))
+        if modified or self.return_max_logit:
+            feature = "score_mod" if modified else "return_max_logit"
+            raise UnsupportedError(
+                feature=feature,
+                needs="TransformerEngine's own layer",
+                found=f"te_compat.flax.DotProductAttention with {feature}",
+                mend="Use TE's layer here, with a descriptor from segment_descriptor.",
+            )
+
+    def _options(self, query: Any, bias: Any, deterministic: bool) -> dict[str, Any]:
+        _, _, heads, size = query.shape
+        if self.dtype is not None and np.dtype(self.dtype) != query.dtype:
+            raise ArgumentError(
+                f"dtype is {np.dtype(self.dtype)}, but the inputs are {query.dtype}. Leave dtype "
+                "out, and cast the inputs."
+            )
+        if self.scale_factor is None and self.head_dim != size:
+            raise ArgumentError(
+                f"head_dim is {self.head_dim}, but the query's heads have size {size}, and TE's "
+                "releases differ on which gives the scale. Mend head_dim, or pass scale_factor."
+            )
+        scale = size**-0.5 if self.scale_factor is None else self.scale_factor
+        rate = 0.0 if deterministic else scalars.real("attention_dropout", self.attention_dropout)
+        return te_fields.mask_options(self.attn_mask_type, self.window_size) | {
+            "max_segments_per_seq": self.max_segments_per_seq,
+            "scale": scale,
+            "bias": te_fields.post_scale_bias(self.attn_bias_type, bias, scale),
+            "sinks": self._sinks(heads),
+            "dropout_rate": rate,
+            "dropout_key": self.make_rng(self.dropout_rng_name) if rate else None,
+            "implementation": self.implementation,
+            "checkpoint_name": self.context_checkpoint_name,
+        }
+
+    def _sinks(self, heads: int) -> jax.Array | None:
+        kinds = "vanilla", "off_by_one", "learnable"
+        kind = te_fields.word("softmax_type", self.softmax_type, *kinds)
+        if kind == "learnable":
+            return _Sinks(name=_UNFUSED if self.has_variable("params", _UNFUSED) else _FUSED)(heads)
+        return jnp.zeros(heads, jnp.float32) if kind == "off_by_one" else None
+
+    def _context_parallel(self, layout: str, query: Any) -> ContextParallel | None:
+        axis, balanced = self.context_parallel_axis, self.context_parallel_causal_load_balanced
+        if self.context_parallel is None:
+            strategy = self.context_parallel_strategy
+            return te_fields.context_parallel(axis, strategy, balanced, layout, query)
+        if axis or balanced or self.context_parallel_strategy != "DEFAULT":
+            raise ArgumentError(
+                "context_parallel stands in for the other context_parallel fields. Leave them out."
+            )
+        return self.context_parallel
+
+
+def _attend(query: Any, key: Any, value: Any, segments: Any, options: dict[str, Any]) -> jax.Array:
+    dense = hasattr(segments, "shape") and (segments.ndim != 2 or segments.dtype == bool)
+    if not dense:
+        return _named_attention(query, key, value, segments, **options)
+    allowed = te_fields.allowed_by(segments, len(query), query.shape[1], key.shape[1])
+    if on_host(allowed) and allowed.all():
+        return _named_attention(query, key, value, None, **options)
+    if (spread := options["context_parallel"]) and spread.size > 1:
+        raise UnsupportedError(
+            feature="context parallelism with a dense mask",
+            needs="segment ids or a descriptor: a mask does not show in which order it is",
+            found=str(spread),
+            mend="Pass segment_descriptor(ids, positions) as sequence_descriptor.",
+        )
+
+    def read(allowed: Any) -> Any:
+        left, right = options["local_window_size"]
+        return masks.documents(allowed, left, right, options["causal_alignment"] == "bottom_right")
+
+    ids, bad = _jax.with_auto_axes(read, allowed, like=((0, 0), 0))
+    # The limit is for ids. A mask's padding may well be a second document.
+    options = options | {"max_segments_per_seq": None}
+    output = _named_attention(query, key, value, ids, **options)
+    return output if on_host(bad) else jnp.where(bad[:, None, None, None], jnp.nan, output)

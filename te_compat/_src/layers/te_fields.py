@@ -1,0 +1,143 @@
+"""The options and arrays of TransformerEngine's flax layer, in the terms of `fused_attention`."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from te_compat._src.arguments import scalars
+from te_compat._src.context_parallel import ContextParallel
+from te_compat._src.jax_ext import versions as _jax
+from te_compat._src.segments.arrays import Array, as_array, namespace
+from te_compat.errors import ArgumentError, ArgumentTypeError
+
+_MASK_TYPES = {
+    "no_mask": (False, "top_left"),
+    "padding": (False, "top_left"),
+    **dict.fromkeys(("causal", "padding_causal", "causal_padding"), (True, "top_left")),
+    **dict.fromkeys(
+        (
+            "causal_bottom_right",
+            "bottom_right_causal",
+            "padding_causal_bottom_right",
+            "causal_padding_bottom_right",
+            "bottom_right_causal_padding",
+            "bottom_right_padding_causal",
+        ),
+        (True, "bottom_right"),
+    ),
+}
+_LAYOUTS = ("bshd_bshd_bshd", "bshd_bs2hd", "bs3hd", "thd_thd_thd", "thd_t2hd", "t3hd")
+
+
+def word(name: str, value: Any, *allowed: str) -> str:
+    """One of `allowed`, from a string in any case or from a member of one of TE's enums."""
+    if not isinstance(value, str) and hasattr(value, "name"):
+        value = value.name.removesuffix("_SOFTMAX")
+        value = value if value == "NO_MASK" else value.removesuffix("_MASK")
+    return scalars.choice(name, value.lower() if isinstance(value, str) else value, *allowed)
+
+
+def mask_options(attn_mask_type: Any, window_size: Any) -> dict[str, Any]:
+    """Whether there is padding is for the descriptor to say, whatever the mask type says."""
+    causal, alignment = _MASK_TYPES[word("attn_mask_type", attn_mask_type, *_MASK_TYPES)]
+    window_size = (-1, -1) if window_size is None else window_size
+    if not isinstance(window_size, tuple | list) or len(window_size) != 2:
+        raise ArgumentError(
+            f"window_size must be None or (left, right), with -1 for no bound, not {window_size!r}."
+        )
+    bounds = (scalars.integer("window_size", bound, least=-1) for bound in window_size)
+    left, right = (None if bound < 0 else bound for bound in bounds)
+    return {
+        "is_causal": causal,
+        "causal_alignment": alignment,
+        "local_window_size": (left, 0 if causal else right),
+    }
+
+
+def layout(qkv_layout: Any) -> str:
+    return word("qkv_layout", qkv_layout, *_LAYOUTS)
+
+
+def unpack(layout: str, query: Any, key: Any, value: Any) -> tuple[Any, Any, Any]:
+    """Three arrays, from a layout that may stack some of them on the axis before the heads."""
+
+    def parts(name: str, array: Any, count: int) -> list[Any]:
+        if np.ndim(array) != 5 or array.shape[2] != count:
+            raise ArgumentError(
+                f"With qkv_layout={layout!r}, {name} must be [batch, length, {count}, heads, "
+                f"head_dim], not {np.shape(array)}."
+            )
+        return [array[:, :, at] for at in range(count)]
+
+    if "3" in layout:
+        query, key, value = parts("query", query, 3)
+    elif "2" in layout:
+        key, value = parts("key", key, 2)
+    if any(np.ndim(array) != 4 for array in (query, key, value)):
+        raise ArgumentError(
+            f"With qkv_layout={layout!r}, query, key and value must be [batch, length, heads, "
+            f"head_dim], not {np.shape(query)}, {np.shape(key)} and {np.shape(value)}."
+        )
+    return query, key, value
+
+
+def post_scale_bias(attn_bias_type: Any, bias: Any, scale: float) -> Any:
+    if attn_bias_type is None:
+        return bias
+    kind = word("attn_bias_type", attn_bias_type, "no_bias", "pre_scale_bias", "post_scale_bias")
+    if (kind == "no_bias") != (bias is None):
+        raise ArgumentError(
+            f"attn_bias_type is {kind!r}, but the call has {'no' if bias is None else 'a'} bias. "
+            "Leave attn_bias_type out, and it follows the call."
+        )
+    return bias * scale if kind == "pre_scale_bias" else bias
+
+
+def allowed_by(mask: Any, batch: int, q_length: int, kv_length: int) -> Array:
+    """``bool[batch, q, kv]`` from a dense mask, in which true or nonzero hides a key."""
+    mask = as_array("mask", mask)
+    if mask.dtype.kind not in "biu":
+        raise ArgumentTypeError(
+            f"A dense mask must be bool or integer, with true where a key is hidden, not "
+            f"{mask.dtype}. Pass an additive mask as bias."
+        )
+    full = (batch, *[1] * (mask.ndim - 3), q_length, kv_length)
+    if mask.ndim < 4 or any(n not in (1, m) for n, m in zip(mask.shape, full, strict=True)):
+        raise ArgumentError(
+            f"A dense mask must broadcast to [batch, 1, q_length, kv_length] = "
+            f"{(batch, 1, q_length, kv_length)}, but has shape {mask.shape}. Pass a mask for each "
+            "head as bias, and segment ids as integers of shape [batch, length]."
+        )
+    return namespace(mask).broadcast_to(mask == 0, full).reshape(batch, q_length, kv_length)
+
+
+def context_parallel(
+    axis: str | None, strategy: Any, load_balanced: Any, layout: str, query: Any
+) -> ContextParallel | None:
+    """From TE's three fields. The size is that of the mesh's axis."""
+    names = "default", "all_gather", "allgather", "ring"
+    is_ring = word("context_parallel_strategy", strategy, *names) == "ring"
+    mesh = _jax.mesh_of(query)
+    if axis and mesh is not None:
+        if axis not in mesh.shape:
+            raise ArgumentError(
+                f"context_parallel_axis is {axis!r}, but the mesh is {dict(mesh.shape)}. Name one "
+                "of its axes."
+            )
+        return ContextParallel(
+            axis,
+            mesh.shape[axis],
+            strategy="ring" if is_ring else "all_gather",
+            load_balanced=load_balanced,
+            layout="thd" if layout.startswith("t") else "bshd",
+        )
+    if load_balanced and jax.device_count() > 1:
+        # The order of the tokens depends on the size, and TE's guard is never asked.
+        raise ArgumentError(
+            "context_parallel_causal_load_balanced says that the tokens are reordered, but for how "
+            f"many devices is unknown: {'JAX shows no mesh' if axis else 'no axis is named'}. Name "
+            "context_parallel_axis and call the layer under jax.set_mesh; or pass context_parallel "
+            "in place of these fields; or, without context parallelism, set this one to False."
+        )
+    return None

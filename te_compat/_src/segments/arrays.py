@@ -1,0 +1,98 @@
+"""The row-wise operations that NumPy and JAX spell differently. Imports JAX only for JAX input."""
+
+import sys
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from te_compat.errors import ArgumentError, ArgumentTypeError
+
+Array: TypeAlias = Any
+"""A NumPy array if the values are known on the host, else a JAX array."""
+
+
+def on_host(*arrays: Array) -> bool:
+    return all(isinstance(array, np.ndarray) for array in arrays)
+
+
+def namespace(*arrays: Array) -> Any:
+    return np if on_host(*arrays) else sys.modules["jax"].numpy
+
+
+def as_array(name: str, value: Any) -> Array:
+    """Bring `value` to the host, unless it is traced or spread over several processes."""
+    if jax := sys.modules.get("jax"):
+        if isinstance(value, jax.Array):
+            if isinstance(value, jax.core.Tracer):
+                return value
+            if not (value.is_fully_addressable or value.is_fully_replicated):
+                return value
+        elif isinstance(value, list) and any(
+            isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)
+        ):
+            return jax.numpy.asarray(value)
+    try:
+        return np.asarray(value)
+    except ValueError as error:
+        raise ArgumentError(f"{name} has rows of unequal length. Pad them to one.") from error
+    except TypeError as error:
+        raise ArgumentTypeError(f"{name} must be an array or a list of whole numbers.") from error
+
+
+def columns(array: Array) -> Array:
+    """The index of each column, as a row that broadcasts against `array`."""
+    return namespace(array).arange(array.shape[1], dtype=np.int32)[None]
+
+
+def settled(array: Array) -> Array:
+    """`array`, computed once. XLA would fuse a scan or a search along the row into its neighbours,
+    where each GPU thread repeats it: up to 40 microseconds for what takes 2."""
+    if on_host(array):
+        return array
+    from te_compat._src.jax_ext import versions as _jax
+
+    return _jax.barrier(array)
+
+
+def cumsum(array: Array) -> Array:
+    return settled(namespace(array).cumsum(settled(array), axis=1, dtype=np.int32))
+
+
+def cummax(array: Array) -> Array:
+    if on_host(array):
+        return np.maximum.accumulate(array, axis=1)
+    return sys.modules["jax"].lax.cummax(array, axis=1)
+
+
+def previous(array: Array) -> Array:
+    """Each element's left neighbour, and zero in the first column."""
+    return namespace(array).pad(array[:, :-1], ((0, 0), (1, 0)))
+
+
+def following(array: Array) -> Array:
+    """Each element's right neighbour, and zero in the last column."""
+    return namespace(array).pad(array[:, 1:], ((0, 0), (0, 1)))
+
+
+def take(array: Array, index: Array) -> Array:
+    """``array[row, index[row]]`` for each row, with the index clipped to the row."""
+    xp = namespace(array, index)
+    return xp.take_along_axis(array, xp.clip(index, 0, array.shape[1] - 1), axis=1)
+
+
+def put(width: int, index: Array, values: Array, *, where: Array, fill: int = 0) -> Array:
+    """New int32 rows that hold `values`, none below `fill`, at `index`. An index past `width` is
+    dropped."""
+    xp = namespace(index, values, where)
+    index = xp.where(where, xp.minimum(index, width), width)
+    values = xp.broadcast_to(values, index.shape).astype(np.int32)
+    if xp is np:
+        rows = np.full((len(index), width + 1), fill, np.int32)
+        np.put_along_axis(rows, index.reshape(len(rows), -1), values.reshape(len(rows), -1), axis=1)
+        return rows[:, :width]
+    # Under vmap the batch stays out of the scatter's indices, so a sharded batch stays sharded.
+    # It is max, not set: --xla_gpu_deterministic_ops rewrites a scatter whose result could depend
+    # on the order of its updates, and the rewritten one puts a dropped index in the next row.
+    return sys.modules["jax"].vmap(
+        lambda at, row: xp.full(width, fill, np.int32).at[at].max(row, mode="drop")
+    )(index, values)

@@ -1,0 +1,50 @@
+"""Bad rows: raised when the ids are concrete, flagged when they are traced."""
+
+import functools
+import operator
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from te_compat._src.segments.arrays import Array, on_host
+from te_compat.errors import SegmentError
+
+
+class Fault(NamedTuple):
+    rows: Array
+    """Which rows have this fault, ``bool[batch]``."""
+    cause: Callable[[int], str]
+    """Words the fault for one row. Called on concrete ids only."""
+    mend: str
+
+
+def bad_rows(faults: Iterable[Fault]) -> Array:
+    """Raise for the first row that is known to be bad; else flag those that may prove so."""
+    faults = list(faults)
+    known = [fault for fault in faults if on_host(fault.rows) and fault.rows.any()]
+    if known:
+        first = min(known, key=lambda fault: fault.rows.argmax())
+        row = int(first.rows.argmax())
+        raise SegmentError(row, first.cause(row), first.mend)
+    return functools.reduce(operator.or_, (fault.rows for fault in faults))
+
+
+def over_limit(count: Array, limit: int | None, side: str) -> list[Fault]:
+    if limit is None:
+        return []
+    return [
+        Fault(
+            count > limit,
+            lambda row: f"{count[row]} documents, limit {limit}{side}",
+            "Raise max_segments_per_seq (check_segments returns the value that a batch needs), "
+            "or pack fewer documents in a row.",
+        )
+    ]
+
+
+def unequal_sides(*pairs: tuple[Array, Array]) -> Fault:
+    """Context parallelism is for self-attention, which traced sides can only be checked for."""
+    return Fault(
+        functools.reduce(operator.or_, ((q != kv).any(axis=1) for q, kv in pairs)),
+        lambda _: "queries and keys have different documents, under context parallelism",
+        "Leave context_parallel out for cross-attention.",
+    )

@@ -1,0 +1,104 @@
+"""Documents given as lengths, with or without start offsets."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from te_compat._src.segments.arrays import (
+    Array,
+    as_array,
+    cummax,
+    cumsum,
+    namespace,
+    on_host,
+    previous,
+    put,
+)
+from te_compat._src.segments.faults import Fault, bad_rows, over_limit, unequal_sides
+from te_compat._src.segments.ids import KEY_SIDE, QUERY_SIDE
+from te_compat._src.segments.orders import Order
+from te_compat._src.segments.runs import slots_for
+from te_compat._src.segments.spans import Spans
+from te_compat.errors import ArgumentError, ArgumentTypeError
+
+
+class Lengths(NamedTuple):
+    """Each pair is (query, key). A length of 0 or less is an unused slot."""
+
+    lengths: tuple[Array, Array]
+    starts: tuple[Array, Array] | None
+    """None for one right-padded document a row."""
+    row_lengths: tuple[int, int]
+
+    @property
+    def is_self_attention(self) -> bool:
+        return self.row_lengths[0] == self.row_lengths[1] and all(
+            q is kv or (on_host(q, kv) and np.array_equal(q, kv))
+            for q, kv in filter(None, (self.lengths, self.starts))
+        )
+
+    def spans(self, pad_id: int, limit: int | None, order: Order | None) -> Spans:
+        del pad_id  # There are no ids.
+        xp = namespace(*self.lengths, *(self.starts or ()))
+        starts = self.starts or (xp.zeros_like(self.lengths[0]), xp.zeros_like(self.lengths[1]))
+        faults = [unequal_sides(self.lengths, starts)] if order else []
+        for start, length, row_length, side in zip(
+            starts, self.lengths, self.row_lengths, (QUERY_SIDE, KEY_SIDE), strict=True
+        ):
+            faults.append(_misplaced(start, length, row_length, side))
+            faults += over_limit((length > 0).sum(axis=1), limit, side)
+        bad = bad_rows(faults)
+
+        used = (self.lengths[0] > 0) & (self.lengths[1] > 0)
+        number = cumsum(used)
+        slots = slots_for(number[:, -1], used.shape[1], limit)
+        fields = starts[0], self.lengths[0], starts[1], self.lengths[1]
+        spans = Spans(*(put(slots, number - 1, field, where=used) for field in fields))
+
+        start = xp.where(self.lengths[0] > 0, starts[0], self.row_lengths[0]).min(axis=1)
+        end = xp.where(self.lengths[0] > 0, starts[0] + self.lengths[0], 0).max(axis=1)
+        column = xp.arange(self.row_lengths[0], dtype=np.int32)
+        return spans.without(bad, (start[:, None] <= column) & (column < end[:, None]))
+
+
+def _misplaced(start: Array, length: Array, row_length: int, side: str) -> Fault:
+    xp, used = namespace(start, length), length > 0
+    taken = previous(cummax(xp.where(used, start + length, 0)))
+    outside = (start < taken) | (start > row_length) | (length > row_length - start)
+    return Fault(
+        (used & outside).any(axis=1),
+        lambda _: f"documents{side} overlap, are out of order or leave the {row_length} tokens",
+        "Give each positive length its start in the same slot, counted from the row's start.",
+    )
+
+
+def read_lengths(lengths: Any, offsets: Any, batch: int, q_length: int, kv_length: int) -> Lengths:
+    """Read a descriptor's ``seqlens`` and ``seq_offsets`` pairs."""
+    q, kv = _read_pair("seqlens", lengths, batch)
+    slots = q.shape[1]
+    starts = None
+    if np.size(offsets[0]):
+        starts = _read_pair("seq_offsets", offsets, batch, slots)
+    if kv.shape != q.shape or any(side.shape[1] != slots for side in starts or (np.empty((0, 1)),)):
+        raise ArgumentError(
+            "A descriptor needs one length a row, or as many lengths for keys as for queries and "
+            f"an offset for each. Found lengths of shape {q.shape} and {kv.shape}, and offsets of "
+            f"shape {np.shape(offsets[0])} and {np.shape(offsets[1])}."
+        )
+    return Lengths((q, kv), starts, (q_length, kv_length))
+
+
+def _read_pair(field: str, pair: Any, batch: int, slots: int | None = None) -> tuple[Array, Array]:
+    def read(value: Any) -> Array:
+        array = as_array(f"segments.{field}", value)
+        if array.dtype.kind not in "iu":
+            raise ArgumentTypeError(f"segments.{field} must hold integers, not {array.dtype}.")
+        if array.ndim not in (1, 2) or len(array) != batch or not array.size:
+            raise ArgumentError(
+                f"segments.{field} must have shape [{batch}] or [{batch}, documents], "
+                f"not {array.shape}."
+            )
+        return array.reshape(batch, -1)[:, :slots].astype(np.int32)
+
+    q = read(pair[0])
+    return q, q if pair[1] is pair[0] else read(pair[1])

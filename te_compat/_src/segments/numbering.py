@@ -1,0 +1,118 @@
+"""Renumbering ids as 1, 2, 3 along each row with 0 at padding, and deriving positions."""
+
+import functools
+import operator
+
+import numpy as np
+
+from te_compat._src.segments.arrays import Array, columns, cumsum, namespace, previous, put, take
+from te_compat._src.segments.faults import Fault, bad_rows
+from te_compat._src.segments.ids import classify, sort_keys
+from te_compat._src.segments.matching import has_repeats, match
+from te_compat._src.segments.orders import Order
+from te_compat._src.segments.positions import in_order, misordered
+from te_compat._src.segments.runs import Runs, find_runs, slots_for
+
+
+def renumber(
+    sides: tuple[Array, ...],
+    positions: tuple[Array, ...] | None,
+    *,
+    pad_id: int,
+    limit: int | None,
+    unpacked: bool,
+    order: Order | None,
+) -> tuple[list[Array], list[Array]]:
+    """The int32 ids and positions of each side. A traced bad row becomes all padding.
+
+    With `order` the results are in that order, and so must the arguments be if there are positions.
+    """
+    xp = namespace(*sides, *(positions or ()))
+    if order and positions is not None:
+        sides, positions = (tuple(map(order.restore, arrays)) for arrays in (sides, positions))
+    runs = [find_runs(ids) for ids in classify(sides, pad_id)]
+    numbers, counts = [side.number for side in runs], [side.count for side in runs]
+    by_runs: Array = np.ones(len(sides[0]), bool)
+
+    faults, ranks = [], None
+    if positions is not None and order:
+        for side, at in zip(runs, positions, strict=True):
+            extents = side.extents(slots_for(side.count, side.number.shape[1], limit))
+            faults.append(misordered(side, at, has_repeats(side, *extents)))
+    elif positions is not None:
+        # Striping a row over devices cuts each document into several runs. There the values
+        # say which runs belong together, and their order is that of the documents.
+        ranks, distinct = _ranks(runs)
+        by_runs = functools.reduce(
+            operator.and_,
+            (
+                (side.count == ids) | in_order(side, at)
+                for side, ids, at in zip(runs, distinct, positions, strict=True)
+            ),
+        )
+        counts = [xp.where(by_runs, *both) for both in zip(counts, distinct, strict=True)]
+
+    for side, count in zip(runs, counts, strict=True):
+        faults += side._replace(count=count).faults(limit)
+        if unpacked:
+            faults.append(_not_unpacked(side, count, by_runs))
+    if len(runs) == 2:
+        numbers, crossing = _number_pairs(runs[0], runs[1], limit, by_runs)
+        faults += crossing
+    if ranks is not None:
+        numbers = [xp.where(by_runs[:, None], *both) for both in zip(numbers, ranks, strict=True)]
+
+    good = ~bad_rows(faults)[:, None]
+    numbers = [xp.where(good, number, 0) for number in numbers]
+    if positions is not None:
+        places = [given.astype(np.int32) for given in positions]
+    else:
+        places = [
+            xp.where(number > 0, side.positions(), 0)
+            for number, side in zip(numbers, runs, strict=True)
+        ]
+    if order:
+        return list(map(order.reorder, numbers)), list(map(order.reorder, places))
+    return numbers, places
+
+
+def _ranks(runs: list[Runs]) -> tuple[list[Array], list[Array]]:
+    """For each side, every token's rank among the ids of all sides, and its distinct ids."""
+    xp = namespace(*(side.number for side in runs))
+    keys = xp.concatenate(sort_keys(*(side.ids for side in runs)), axis=1)
+    real = xp.concatenate([side.ids.real for side in runs], axis=1)
+    order = xp.lexsort((keys, ~real), axis=1).astype(np.int32)
+    keys, real = take(keys, order), take(real, order)
+    rank = cumsum((keys != previous(keys)) | (columns(keys) == 0))
+    width = keys.shape[1]
+    ranks = put(width, order, rank, where=real)
+    sides = xp.split(ranks, [runs[0].number.shape[1]], axis=1)[: len(runs)]
+    return sides, [put(width, side - 1, np.ones(1), where=side > 0).sum(axis=1) for side in sides]
+
+
+def _number_pairs(
+    q: Runs, kv: Runs, limit: int | None, rows: Array
+) -> tuple[list[Array], list[Fault]]:
+    """Give both documents of a pair one number. A document with no partner becomes padding."""
+    xp = namespace(q.number, kv.number)
+    matching = match(q, kv, limit)
+    paired = matching.partner >= 0
+    q_slots = xp.where(paired, cumsum(paired), 0)
+    kv_slots = put(matching.kv_start.shape[1], matching.partner, q_slots, where=paired)
+    numbers = [
+        xp.where(side.ids.real, take(slots, side.number - 1), 0)
+        for side, slots in ((q, q_slots), (kv, kv_slots))
+    ]
+    return numbers, matching.faults(rows)
+
+
+def _not_unpacked(runs: Runs, count: Array, by_runs: Array) -> Fault:
+    left_padded = (count == 1) & ~runs.ids.real[:, 0] & by_runs
+    return Fault(
+        (count > 1) | left_padded,
+        lambda row: (
+            ("left padding" if left_padded[row] else f"{count[row]} documents")
+            + f"{runs.ids.side}, but layout='bshd' holds one right-padded document a row"
+        ),
+        "Use layout='thd', and a THD layout in TransformerEngine's layer.",
+    )

@@ -1,0 +1,62 @@
+"""The orders in which context parallelism deals a row's tokens out to its ranks.
+
+In each of them a rank's tokens keep their order, so a document stays one run on every rank.
+"""
+
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from te_compat._src.segments.arrays import Array, namespace
+from te_compat.errors import ArgumentError
+
+
+class Order(NamedTuple):
+    kind: Literal["striped", "mirrored", "contiguous"]
+    """Rank r holds every `ranks`-th token from r on; chunk r and the r-th chunk from the end; or
+    chunk r alone."""
+    ranks: int
+
+    def chunk_size(self, length: int) -> int:
+        chunks = self.ranks * (2 if self.kind == "mirrored" else 1)
+        if length % chunks:
+            raise ArgumentError(
+                f"Context parallelism over {self.ranks} devices needs a length that is a multiple "
+                f"of {chunks}, not {length}. Pad the rows."
+            )
+        return length // chunks
+
+    def chunk_starts(self, rank: Array, length: int) -> list[Array]:
+        """Where each of the rank's chunks starts in the row. Not for the striped order."""
+        size = self.chunk_size(length)
+        return [rank * size, length - (rank + 1) * size][: 2 if self.kind == "mirrored" else 1]
+
+    def tokens_before(self, rank: Array, position: Array, length: int) -> Array:
+        """How many of the rank's tokens stand before `position` in the original row."""
+        if self.kind == "striped":
+            return (position - rank + self.ranks - 1) // self.ranks
+        xp, size = namespace(rank, position), self.chunk_size(length)
+        return sum(xp.clip(position - start, 0, size) for start in self.chunk_starts(rank, length))
+
+    def reorder(self, array: Array, axis: int = 1) -> Array:
+        return self._permute(array, axis, inverse=False)
+
+    def restore(self, array: Array, axis: int = 1) -> Array:
+        return self._permute(array, axis, inverse=True)
+
+    def _permute(self, array: Array, axis: int, inverse: bool) -> Array:
+        shape, size = array.shape, self.chunk_size(array.shape[axis])
+        if self.kind == "contiguous":
+            return array
+        if self.kind == "striped":
+            split = (self.ranks, size) if inverse else (size, self.ranks)
+            array = array.reshape(*shape[:axis], *split, *shape[axis + 1 :])
+            return array.swapaxes(axis, axis + 1).reshape(shape)
+        xp, last = namespace(array), 2 * self.ranks - 1
+        at = xp.arange(last + 1, dtype=np.int32)
+        if inverse:
+            chunks = xp.minimum(2 * at, 2 * (last - at) + 1)
+        else:
+            chunks = xp.where(at % 2, last - at // 2, at // 2)
+        array = array.reshape(*shape[:axis], last + 1, size, *shape[axis + 1 :])
+        return xp.take(array, chunks, axis=axis, mode="clip").reshape(shape)

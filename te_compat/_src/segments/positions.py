@@ -1,0 +1,42 @@
+"""What positions say about the order of a row's tokens."""
+
+import numpy as np
+
+from te_compat._src.segments.arrays import Array, columns, namespace, previous, take
+from te_compat._src.segments.faults import Fault
+from te_compat._src.segments.runs import Runs
+
+
+def in_order(runs: Runs, positions: Array) -> Array:
+    """The rows whose positions restart with each run, or count straight along the row.
+
+    A reordered row that splits a document does neither: only one of the pieces starts at 0.
+    The token in column 0 may continue a document from the row before, so it may start anywhere.
+    """
+    xp, real = namespace(runs.opens, positions), runs.ids.real
+    column, positions = columns(positions), positions.astype(np.int32)
+    restarts = ~(runs.opens & (column > 0) & (positions != 0)).any(axis=1)
+    shift = positions - column
+    straight = ~(real & (shift != take(shift, xp.argmax(real, axis=1)[:, None]))).any(axis=1)
+    return restarts | straight
+
+
+def reordered(runs: Runs, positions: Array, repeats: Array) -> Fault:
+    """Without context parallelism: a document of a row with `repeats` lies in pieces."""
+    return Fault(
+        repeats & ~in_order(runs, positions),
+        lambda _: "its positions show that it was reordered for context parallelism",
+        "Pass context_parallel, or q, k, v and the ids in their original order.",
+    )
+
+
+def misordered(runs: Runs, positions: Array, repeats: Array) -> Fault:
+    """With context parallelism: the restored row is in no order, so it came in another."""
+    positions = positions.astype(np.int32)
+    jumps = runs.ids.real & ~runs.opens & (positions != previous(positions) + 1)
+    return Fault(
+        jumps.any(axis=1) | reordered(runs, positions, repeats).rows,
+        lambda _: "its positions show that it is not in the order that context_parallel takes",
+        "Count positions along each document first, and then pass ids and positions through "
+        "context_parallel.reorder.",
+    )

@@ -1,0 +1,66 @@
+"""The documents of one side: runs of equal ids, found in linear time."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from te_compat._src.segments.arrays import (
+    Array,
+    columns,
+    cummax,
+    cumsum,
+    following,
+    namespace,
+    on_host,
+    previous,
+    put,
+)
+from te_compat._src.segments.faults import Fault, over_limit
+from te_compat._src.segments.ids import Ids
+
+
+class Runs(NamedTuple):
+    ids: Ids
+    opens: Array
+    """True at the first token of a document."""
+    number: Array
+    """Each token's document, counted from 1 along the row; 0 at padding."""
+    count: Array
+    """Documents in each row."""
+
+    def faults(self, limit: int | None) -> list[Fault]:
+        return self.ids.faults + over_limit(self.count, limit, self.ids.side)
+
+    def positions(self) -> Array:
+        """Each token's place in its document; 0 at padding."""
+        xp, column = namespace(self.opens), columns(self.opens)
+        return xp.where(self.ids.real, column - cummax(xp.where(self.opens, column, 0)), 0)
+
+    def extents(self, slots: int) -> tuple[Array, Array]:
+        """The start and length of a row's first `slots` documents; 0 in unused slots."""
+        xp, slot = namespace(self.opens), self.number - 1
+        closes = self.ids.real & (following(self.number) != self.number)
+        # One scatter fills in starts and ends: on a GPU each launch counts. They differ along a
+        # new axis, because JAX 0.4 miscompiles a concatenation along sharded tokens.
+        is_end = xp.arange(2, dtype=np.int32)[None, None]
+        edges = put(
+            2 * slots,
+            2 * slot[..., None] + is_end,
+            columns(slot)[..., None] + is_end,
+            where=xp.where(is_end, closes[..., None], self.opens[..., None]),
+        ).reshape(-1, slots, 2)
+        return edges[..., 0], edges[..., 1] - edges[..., 0]
+
+
+def find_runs(ids: Ids) -> Runs:
+    opens = ids.real & ~(previous(ids.real) & (previous(ids.values) == ids.values))
+    opened = cumsum(opens)
+    return Runs(ids, opens, namespace(opens).where(ids.real, opened, 0), opened[:, -1])
+
+
+def slots_for(count: Array, most: int, limit: int | None) -> int:
+    """How many documents a row gets room for, given that it can hold at `most` so many."""
+    if limit is None and on_host(count):
+        # A power of two, so that a stream of batches compiles few programs.
+        limit = 1 << max(int(count.max()) - 1, 0).bit_length()
+    return most if limit is None else min(limit, most)

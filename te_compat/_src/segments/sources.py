@@ -1,0 +1,113 @@
+"""The forms in which a caller can describe documents, and the spans that each comes to."""
+
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from te_compat._src.segments.arrays import Array, as_array, columns, namespace, on_host, take
+from te_compat._src.segments.faults import Fault, bad_rows, unequal_sides
+from te_compat._src.segments.ids import classify, read_sides
+from te_compat._src.segments.lengths import Lengths, read_lengths
+from te_compat._src.segments.matching import has_repeats, match
+from te_compat._src.segments.orders import Order
+from te_compat._src.segments.positions import misordered, reordered
+from te_compat._src.segments.runs import Runs, find_runs, slots_for
+from te_compat._src.segments.spans import Spans
+from te_compat.errors import ArgumentError
+
+_DESCRIPTOR_FIELDS = ("seqlens", "seq_offsets", "segment_ids", "segment_pos")
+
+
+class Segments(NamedTuple):
+    """Segment ids: one array for self-attention, two for cross-attention."""
+
+    sides: tuple[Array, ...]
+    positions: Array | None = None
+    """The query positions, if the ids came in a descriptor."""
+
+    @property
+    def is_self_attention(self) -> bool:
+        return len(self.sides) == 1
+
+    def spans(self, pad_id: int, limit: int | None, order: Order | None) -> Spans:
+        """In the original order. With `order`, a descriptor comes reordered; plain ids do not."""
+        sides, positions = self.sides, self.positions
+        if order and positions is not None:
+            sides, positions = tuple(map(order.restore, sides)), order.restore(positions)
+        runs = [find_runs(ids) for ids in classify(sides, pad_id if positions is None else 0)]
+        faults = [fault for side in runs for fault in side.faults(limit)]
+        q, kv = runs[0], runs[-1]
+        if q is not kv and not order:
+            return _paired(q, kv, positions, limit, faults)
+
+        extents = q.extents(slots_for(q.count, q.number.shape[1], limit))
+        if q is not kv:
+            faults.append(unequal_sides((q.ids.values, kv.ids.values)))
+        if positions is not None:
+            check = misordered if order else reordered
+            faults.insert(0, check(q, positions, has_repeats(q, *extents)))
+        return Spans(*extents, *extents).without(bad_rows(faults), q.ids.real)
+
+
+def _paired(
+    q: Runs, kv: Runs, positions: Array | None, limit: int | None, faults: list[Fault]
+) -> Spans:
+    xp = namespace(q.number, kv.number)
+    matching = match(q, kv, limit)
+    partner, crossing = matching.partner, np.ones(len(q.count), bool)
+    if positions is not None and q.number.shape == kv.number.shape:
+        # A descriptor always has two sides, so only equal ids show self-attention.
+        crossing = (q.ids.values != kv.ids.values).any(axis=1)
+        partner = xp.where(crossing[:, None], partner, columns(partner))
+        faults = [reordered(q, positions, matching.repeated & ~crossing), *faults]
+    spans = Spans(
+        matching.q_start,
+        matching.q_length,
+        take(matching.kv_start, partner),
+        xp.where(partner >= 0, take(matching.kv_length, partner), 0),
+    )
+    return spans.without(bad_rows(faults + matching.faults(crossing)), q.ids.real)
+
+
+Source: TypeAlias = Segments | Lengths
+
+
+def is_descriptor(value: Any) -> bool:
+    return all(hasattr(value, field) for field in _DESCRIPTOR_FIELDS)
+
+
+def read_source(segments: Any, pad_id: int, batch: int, q_length: int, kv_length: int) -> Source:
+    """Check `segments` against the operands' shapes. Concrete arrays come to the host."""
+    if not is_descriptor(segments):
+        source = Segments(read_sides("segments", segments))
+    elif pad_id > 0:
+        raise ArgumentError(
+            f"pad_id={pad_id} applies to plain ids; a descriptor pads with 0. "
+            "Pass pad_id to segment_descriptor alone."
+        )
+    elif np.size(segments.segment_ids[0]) == 0:
+        return read_lengths(segments.seqlens, segments.seq_offsets, batch, q_length, kv_length)
+    else:
+        source = _read_descriptor(segments)
+
+    found = [side.shape for side in source.sides]
+    wanted = [(batch, q_length), (batch, kv_length)]
+    if [found[0], found[-1]] != wanted:
+        raise ArgumentError(
+            f"segments has shape {' and '.join(map(str, found))}, but [batch, length] is "
+            f"{wanted[0]} for query and {wanted[1]} for key. Give one id a token, and a tuple "
+            "(q_ids, kv_ids) for cross-attention."
+        )
+    return source
+
+
+def _read_descriptor(descriptor: Any) -> Segments:
+    sides = read_sides("segments.segment_ids", tuple(descriptor.segment_ids))
+    positions = as_array("segments.segment_pos", descriptor.segment_pos[0])
+    if positions.shape != sides[0].shape:
+        raise ArgumentError(
+            f"The descriptor has ids of shape {sides[0].shape} and positions of shape "
+            f"{positions.shape}. Give one position a token."
+        )
+    same = sides[0] is sides[1] or (on_host(*sides) and np.array_equal(*sides))
+    return Segments(sides[:1] if same else sides, positions)

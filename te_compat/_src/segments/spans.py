@@ -1,0 +1,82 @@
+"""Spans, the form in which both implementations take documents."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from te_compat._src.segments.arrays import (
+    Array,
+    columns,
+    cummax,
+    namespace,
+    on_host,
+    put,
+    settled,
+    take,
+)
+
+
+class Spans(NamedTuple):
+    """Where each document lies, as ``int32[batch, slots]``, in the order of the row.
+
+    The queries of a slot attend to the keys of that slot. An unused slot, which may stand
+    anywhere, has length 0 on both sides. All slots of a bad row are unused.
+    """
+
+    q_start: Array
+    q_length: Array
+    kv_start: Array
+    kv_length: Array
+    marks: Array | None = None
+    """``int32[batch, 2]``: the tokens that get NaN. Past the row's end for a good row."""
+
+    def only(self, keep: Array) -> "Spans":
+        """Empty the slots outside `keep`, and those that lack queries or keys."""
+        xp = namespace(keep, self.q_length, self.kv_length)
+        keep = keep & (self.q_length > 0) & (self.kv_length > 0)
+        return self._replace(
+            q_length=xp.where(keep, self.q_length, 0), kv_length=xp.where(keep, self.kv_length, 0)
+        )
+
+    def without(self, bad: Array, real: Array) -> "Spans":
+        """Empty the `bad` rows, and mark the first and last of their `real` queries."""
+        spans = self.only(~bad[:, None])
+        if on_host(bad):  # Had one been bad, it would have raised.
+            return spans
+        xp, column, length = namespace(bad), columns(real), real.shape[1]
+        first = settled(xp.where(real, column, length).min(axis=1))
+        last = settled(xp.where(real, column, -1).max(axis=1))
+        # A row without a real token is marked at its two ends.
+        ends = xp.stack([first, last], axis=1) % length
+        return spans._replace(marks=xp.where(bad[:, None], ends, length))
+
+    def key_ranges(
+        self, q_length: int, left: int | None, right: int | None, bottom_right: bool
+    ) -> tuple[Array, Array]:
+        """For each query, the first key that it sees and one past the last; empty at padding."""
+        xp = namespace(self.q_start)
+        slot = cummax(put(q_length, self.q_start, columns(self.q_start), where=self.q_length > 0))
+        q_start, queries, first, keys = (take(field, slot) for field in self[:4])
+        position = columns(slot) - q_start
+        diagonal = first + position + (keys - queries if bottom_right else 0)
+        stop = xp.where((position >= 0) & (position < queries), first + keys, 0)
+        return (
+            first if left is None else xp.maximum(first, diagonal - left),
+            stop if right is None else xp.minimum(stop, diagonal + right + 1),
+        )
+
+    def trimmed(self, left: int | None, right: int | None, bottom_right: bool) -> "Spans":
+        """Drop the queries that see no key, which leaves each diagonal where it was."""
+        xp = namespace(self.q_length, self.kv_length)
+        reach = right if bottom_right else left
+        if reach is None:
+            return self
+        queries = xp.minimum(self.q_length, self.kv_length + reach)
+        start = self.q_start + (self.q_length - queries if bottom_right else 0)
+        return self._replace(q_start=start, q_length=queries)
+
+
+def whole_rows(batch: int, q_length: int, kv_length: int) -> Spans:
+    """One document that fills each row."""
+    zeros = np.zeros((batch, 1), np.int32)
+    return Spans(zeros, zeros + q_length, zeros, zeros + kv_length)

@@ -1,0 +1,32 @@
+"""Calling a function whose parameters drift: by keyword, according to its signature."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from te_compat._src.te.detect import detect
+from te_compat.errors import UnsupportedError
+
+
+def takes(function: Callable[..., Any], name: str) -> bool:
+    return name in inspect.signature(function).parameters
+
+
+def call(function: Callable[..., Any], **offered: Any) -> Any:
+    """Call `function` with those of the `offered` arguments that it names.
+
+    The caller must have checked, with `takes`, any argument whose loss would change the result.
+    """
+    arguments = {}
+    for name, parameter in inspect.signature(function).parameters.items():
+        variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+        if name in offered:
+            arguments[name] = offered[name]
+        elif parameter.default is parameter.empty and not variadic:
+            raise UnsupportedError(
+                feature=f"this build's {function.__name__}",
+                needs="a signature whose required arguments te_compat knows",
+                found=f"{detect()}, which also requires {name!r}",
+                mend="Upgrade te_compat, or install a TransformerEngine release that it lists.",
+            )
+    return function(**arguments)

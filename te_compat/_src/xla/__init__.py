@@ -1,0 +1,1 @@
+"""The ``"xla"`` implementation: attention in plain JAX."""
