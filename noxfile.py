@@ -15,7 +15,15 @@ sys.path.insert(0, str(Path(__file__).parent))
 
 from matrix import ROOT, environments, new_releases, real_kernel
 from matrix.mutations import MUTATIONS, is_caught
-from matrix.releases import BUILDS, BY_VERSION, JAX_0_4, NEWEST, RELEASES, THOROUGH, Stack
+from te_compat._src.testing.releases import (
+    BUILDS,
+    BY_VERSION,
+    JAX_0_4,
+    NEWEST,
+    RELEASES,
+    THOROUGH,
+    Stack,
+)
 
 nox.options.sessions = ["lint", "matrix"]
 nox.options.default_venv_backend = "none"  # Most sessions share the environments of their stack.
@@ -203,5 +211,5 @@ def unknown_releases(session):
         except nox.command.CommandFailed:
             outcomes.append(f"{version} (FAILS)")
     if outcomes:
-        session.error(f"add to matrix/releases.py: {', '.join(outcomes)}")
+        session.error(f"add to te_compat/_src/testing/releases.py: {', '.join(outcomes)}")
     session.log("The table has every release on PyPI.")

@@ -3,7 +3,7 @@
 import json
 
 from matrix import ROOT, api_facts, environments
-from matrix.releases import BY_VERSION
+from te_compat._src.testing.releases import BY_VERSION
 
 PATH = ROOT / "te_compat" / "_src" / "audit" / "api.json"
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from matrix import ROOT, environments
-from matrix.releases import BY_VERSION, NEWEST
+from te_compat._src.testing.releases import BY_VERSION, NEWEST
 
 
 class Mutation(NamedTuple):

@@ -7,7 +7,7 @@ import sys
 
 from packaging.version import Version
 
-from matrix.releases import BY_VERSION, RELEASES, SUPERSEDED
+from te_compat._src.testing.releases import BY_VERSION, RELEASES, SUPERSEDED
 
 _MODULES = ("attention.py", "cpp_extensions/attention.py", "sharding.py", "flax/transformer.py")
 

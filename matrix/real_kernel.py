@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from matrix.releases import ON_GPU
+from te_compat._src.testing.releases import ON_GPU
 
 _FOR_BUILDING = "setuptools", "wheel", "pybind11", "ninja", "nvidia-cudnn-frontend"
 # Headers and libraries that TransformerEngine needs and JAX's CUDA extra does not bring.

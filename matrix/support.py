@@ -4,7 +4,7 @@ import itertools
 import json
 
 from matrix import ROOT
-from matrix.releases import BUILDS, RELEASES
+from te_compat._src.testing.releases import BUILDS, RELEASES
 from tests.gaps import GAPS
 
 RESULTS = ROOT / "matrix" / "results"

@@ -34,7 +34,7 @@ def pytest_configure(config):
 
     kernel = config.getoption("--kernel")
     if kernel == "modelled":
-        from tests import harness
+        from te_compat._src import testing as harness
 
         harness.install(config.getoption("--modelled-release"), config.getoption("--modelled-rocm"))
     if kernel == "auto":
@@ -91,7 +91,7 @@ def machine():
     import jax
 
     from te_compat._src.te import loading
-    from tests.harness import machine
+    from te_compat._src.testing import machine
 
     def forget():
         loading.module("cpp_extensions.misc").get_cudnn_version.cache_clear()

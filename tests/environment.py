@@ -6,7 +6,7 @@ import pytest
 from packaging.version import Version
 
 import te_compat
-from tests import harness
+from te_compat._src import testing as harness
 
 
 @dataclass

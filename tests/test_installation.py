@@ -161,7 +161,9 @@ def test_the_installed_version_is_reported_in_full(request):
 
 @pytest.mark.te
 def test_detect_starts_no_backend():
-    install = "from tests import harness; harness.install()\n" * (current.kernel == "modelled")
+    install = "from te_compat._src import testing as harness; harness.install()\n" * (
+        current.kernel == "modelled"
+    )
     code = "import te_compat; print(te_compat.detect().status)"
     # Starting a backend would fail, for there is none of this name.
     assert python(install + code, JAX_PLATFORMS="none").split() == ["ok"]

@@ -5,10 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from te_compat._src.testing import kernel, native
 from tests import cases, checks, gaps, raw_te
 from tests.checks import Shape
 from tests.environment import current
-from tests.harness import kernel, native
 
 pytestmark = pytest.mark.te
 

@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 
 from matrix import api_facts
-from matrix.releases import BY_VERSION
 from te_compat._src.audit import api, modules
 from te_compat._src.audit.project import audit
+from te_compat._src.testing.releases import BY_VERSION
 from tests import raw_te
 from tests.environment import current
 
@@ -24,7 +24,9 @@ MODULES = ("jax", "jax.attention", "jax.sharding", "jax.flax", "jax.flax.transfo
 def release():
     version = current.release.public
     if version not in api.VERSIONS:
-        pytest.skip(f"{version} is not in the audit's data: add it to matrix/releases.py")
+        pytest.skip(
+            f"{version} is not in the audit's data: add it to te_compat/_src/testing/releases.py"
+        )
     return api.Release(api.VERSIONS.index(version))
 
 

@@ -9,8 +9,8 @@ import packaging
 import pytest
 
 import te_compat
-from matrix.releases import RELEASES
 from te_compat._src.doctor import examine, features, inventory, probe, report
+from te_compat._src.testing.releases import RELEASES
 from tests import checks
 from tests.audit.helpers import write
 from tests.environment import current

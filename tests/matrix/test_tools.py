@@ -6,7 +6,7 @@ import pytest
 
 from matrix import ROOT, new_releases, support
 from matrix.mutations import MUTATIONS
-from matrix.releases import BY_VERSION
+from te_compat._src.testing.releases import BY_VERSION
 
 
 @pytest.mark.parametrize("mutation", MUTATIONS, ids=lambda mutation: mutation.file)

@@ -6,10 +6,10 @@ import pytest
 
 from te_compat import UnsupportedError, fused_attention, segment_descriptor
 from te_compat._src.te import loading, signatures
+from te_compat._src.testing import native
 from tests import checks, gaps, raw_te
 from tests.checks import Shape
 from tests.environment import current
-from tests.harness import native
 
 pytestmark = pytest.mark.te
 

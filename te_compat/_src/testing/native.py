@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from packaging.version import Version
 
-from tests.harness import gate
+from te_compat._src.testing import gate
 
 
 @dataclass

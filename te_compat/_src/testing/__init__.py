@@ -5,7 +5,7 @@ the extension module (`native`), and the lowering of the two innermost attention
 (`kernel`). Everything above them is the wheel as published.
 """
 
-from tests.harness.loader import install
-from tests.harness.native import machine
+from te_compat._src.testing.loader import install
+from te_compat._src.testing.native import machine
 
 __all__ = ["install", "machine"]

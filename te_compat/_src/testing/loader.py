@@ -8,7 +8,7 @@ from importlib import metadata
 
 from packaging.version import Version
 
-from tests.harness import native
+from te_compat._src.testing import native
 
 _LOADER_CALLS = {"_load_library", "load_framework_extension"}
 
@@ -43,7 +43,7 @@ def _loads_library(statement):
 
 class _WithModelledKernel(importlib.machinery.SourceFileLoader):
     def exec_module(self, module):
-        from tests.harness import kernel
+        from te_compat._src.testing import kernel
 
         super().exec_module(module)
         kernel.register(module, native.machine)
