@@ -17,7 +17,7 @@ import numpy as np
 from tqdm import tqdm
 
 from benchmarks import reference
-from te_compat._src import reference
+from te_compat._src import reference as oracle
 from tests import checks, environment, raw_te
 
 HEADS, MOST_DOCUMENTS = 4, 6
@@ -84,8 +84,8 @@ def draw_inputs(problem, zero_queries):
         ids = np.array([checks.random_row(rng, shape.q_length, x) for x in documents], np.int32)
     operands["query"] *= not zero_queries
     rows = shape.unpacked_ids()[0] if ids is None else ids
-    visible = reference.visibility(rows, is_causal=True, local_window_size=problem.window)
-    right = reference.attention(operands, visible, d_output)
+    visible = oracle.visibility(rows, is_causal=True, local_window_size=problem.window)
+    right = oracle.attention(operands, visible, d_output)
     if zero_queries:
         right["output"] = closed_form(operands, visible)
     return jax.device_put(((operands, ids, d_output), right))

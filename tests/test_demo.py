@@ -22,7 +22,7 @@ def test_it_says_what_ran(implementation, monkeypatch, capsys):
 def test_it_fails_when_documents_leak(monkeypatch, capsys):
     attend = self_check.fused_attention
     monkeypatch.setattr(
-        _self_check, "fused_attention", lambda **named: attend(**named | {"segments": None})
+        self_check, "fused_attention", lambda **named: attend(**named | {"segments": None})
     )
     monkeypatch.setattr("sys.argv", ["demo", "--implementation", "xla"])
     assert demo._main() == 1 and "WRONG" in capsys.readouterr().out

@@ -17,9 +17,9 @@ from te_compat import (
     ContextParallel,
     SegmentError,
     UnsupportedError,
-    _oracle,
     segment_descriptor,
 )
+from te_compat._src import reference
 from te_compat.flax import DotProductAttention
 from tests import cases, checks, gaps, raw_te
 from tests.checks import Shape

@@ -9,7 +9,8 @@ import packaging
 import pytest
 
 import te_compat
-from te_compat._src.doctor import examine, features, inventory, probe, report
+from te_compat._src.doctor import examine as doctor
+from te_compat._src.doctor import features, inventory, probe, report
 from te_compat._src.testing.releases import RELEASES
 from tests import checks
 from tests.audit.helpers import write
@@ -136,8 +137,8 @@ def test_it_survives_an_import_that_does_not_return(examine, ending, options, pr
 @pytest.mark.modelled
 def test_the_real_meta_wheel_alone(monkeypatch):
     monkeypatch.delenv("NVTE_PROJECT_BUILDING")
-    seen = examine._in_another_process([probe.IMPORTING], 120)
-    (problem,) = examine.conclude(inventory.take(), seen, run=False)["problems"]
+    seen = doctor._in_another_process([probe.IMPORTING], 120)
+    (problem,) = doctor.conclude(inventory.take(), seen, run=False)["problems"]
     assert problem["id"] == "meta-wheel-alone" and problem["error"]
     assert problem["mend"].endswith(f"=={current.release}'")
 
@@ -154,7 +155,7 @@ def examine_here(monkeypatch):
     def examine_here(*names, run):
         monkeypatch.setattr(features, "FEATURES", [x for x in features.FEATURES if x.name in names])
         steps = probe.IMPORTING, probe.STARTING, probe.PLANNING, *[probe.RUNNING] * run
-        return examine.conclude(inventory.take(), examine.merged(probe.observe(steps)), run)
+        return doctor.conclude(inventory.take(), examine.merged(probe.observe(steps)), run)
 
     return examine_here
 
@@ -194,9 +195,9 @@ def test_wrong_numbers_fail_the_run(monkeypatch, fault):
         given |= {"implementation": "xla", "segments": None if fault == "leak" else segments}
         return te_compat.fused_attention(**given) * (float("nan") if fault == "nan" else 1)
 
-    monkeypatch.setattr("te_compat.self_check.fused_attention", attend)
-    seen = examine.merged([{"status": "ok"}, probe._run()])
-    found = json.loads(json.dumps(examine.conclude(inventory.take(), seen, True), allow_nan=False))
+    monkeypatch.setattr("te_compat._src.self_check.fused_attention", attend)
+    seen = doctor.merged([{"status": "ok"}, probe._run()])
+    found = json.loads(json.dumps(doctor.conclude(inventory.take(), seen, True), allow_nan=False))
     assert [x["id"] for x in found["problems"]] == ["wrong-results"] * (fault != "none")
     assert ("not finite" in report.render(found)) == (fault == "nan")
 
@@ -211,7 +212,7 @@ def test_wrong_numbers_fail_the_run(monkeypatch, fault):
 )
 def test_what_a_kernel_says_as_it_fails(written, problem):
     seen = {"status": "ok", "failures": {probe.RUNNING: {"error": "", "traceback": written}}}
-    assert examine.conclude(inventory.take(), seen, True)["problems"][0]["id"] == problem
+    assert doctor.conclude(inventory.take(), seen, True)["problems"][0]["id"] == problem
 
 
 @pytest.mark.te
