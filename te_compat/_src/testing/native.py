@@ -3,6 +3,7 @@
 import enum
 import types
 from dataclasses import dataclass
+from typing import Any
 
 from packaging.version import Version
 
@@ -48,7 +49,8 @@ class _Module(types.ModuleType):
         return missing
 
 
-module = _Module("transformer_engine_jax")
+module: Any = _Module("transformer_engine_jax")
+module.te_compat_modelled = True  # How `te_compat.detect()` tells the model from a real build.
 
 for _name, _members in {
     "NVTE_Bias_Type": "NO_BIAS PRE_SCALE_BIAS POST_SCALE_BIAS",
