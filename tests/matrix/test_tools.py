@@ -4,9 +4,8 @@ import json
 
 import pytest
 
-from matrix import ROOT, new_releases, support
+from matrix import ROOT, support
 from matrix.mutations import MUTATIONS
-from te_compat._src.testing.releases import BY_VERSION
 
 
 @pytest.mark.parametrize("mutation", MUTATIONS, ids=lambda mutation: mutation.file)
@@ -14,26 +13,6 @@ def test_each_mutation_still_changes_one_place(mutation):
     source = (ROOT / "te_compat" / "_src" / mutation.file).read_text()
     assert source.count(mutation.old) == 1, mutation.workaround
     compile(source.replace(mutation.old, mutation.new), mutation.file, "exec")
-
-
-def test_only_unknown_releases_are_missing():
-    published = ["2.100.0", "1.9.0", "2.6.0", "2.16.2", *BY_VERSION]
-    assert new_releases.missing(published) == ["2.16.2", "2.100.0"]
-    assert new_releases.predecessor("2.16.2") == "2.16.1"
-
-
-def test_changed_signatures_are_listed(tmp_path):
-    for name, text in {
-        "old": "def f(a, b=1): ...\nclass Layer:\n  fused: bool = False\ndef _private(): ...",
-        "new": "def f(a, b=1, *, c): ...\nclass Layer:\n  fused: bool = True",
-    }.items():
-        (tmp_path / name / "transformer_engine/jax").mkdir(parents=True)
-        (tmp_path / name / "transformer_engine/jax/attention.py").write_text(text)
-    assert new_releases.changes(tmp_path / "old", tmp_path / "new") == [
-        "+attention.py: f(c)",
-        "-attention.py: Layer.fused: bool = False",
-        "+attention.py: Layer.fused: bool = True",
-    ]
 
 
 def test_the_support_page_claims_no_more_than_the_records(tmp_path, monkeypatch):
