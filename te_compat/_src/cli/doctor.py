@@ -11,7 +11,7 @@ def add_to(commands: Any) -> None:
     doctor = commands.add_parser(
         "doctor",
         help="check this installation",
-        description="Say what is installed, which features will work, and how to mend the rest.",
+        description="Say what is installed, which features will work, and how to fix the rest.",
         epilog="Exit status: 0 if TransformerEngine can train with packed attention here, else 1.",
         allow_abbrev=False,
     )

@@ -1,4 +1,4 @@
-"""From what went wrong to its cause and the command that mends it."""
+"""From what went wrong to its cause and the command that fixes it."""
 
 import os
 import re
@@ -18,10 +18,10 @@ _NEEDS_GPU = "Run on a machine where nvidia-smi lists a GPU; give a container --
 _CUDA_PACKAGES = {"cudart": "cuda-runtime", "nvrtc": "cuda-nvrtc", "cublasLt": "cublas"}
 
 
-class Cause(NamedTuple):
+class Diagnosis(NamedTuple):
     id: str
     cause: str
-    mend: str
+    fix: str
 
 
 @dataclass(frozen=True)
@@ -73,26 +73,28 @@ class Symptom:
         return f"pip uninstall -y {installed} && {fresh}"
 
 
-def absent(symptom: Symptom) -> Cause:
-    return Cause("absent", "TransformerEngine is not installed.", symptom.install())
+def absent(symptom: Symptom) -> Diagnosis:
+    return Diagnosis("absent", "TransformerEngine is not installed.", symptom.install())
 
 
-def no_gpu(symptom: Symptom) -> Cause:
+def no_gpu(symptom: Symptom) -> Diagnosis:
     for variable in ("JAX_PLATFORMS", "CUDA_VISIBLE_DEVICES"):
         if (value := os.environ.get(variable)) in ("cpu", "-1") or (
             value == "" and variable.startswith("CUDA")
         ):
-            return Cause("no-gpu", f"{variable}={value} hides every GPU.", f"unset {variable}")
+            return Diagnosis("no-gpu", f"{variable}={value} hides every GPU.", f"unset {variable}")
     if symptom.is_rocm:
-        return Cause("no-gpu", "JAX sees no GPU.", "Check rocm-smi and JAX's ROCm plugin.")
+        return Diagnosis("no-gpu", "JAX sees no GPU.", "Check rocm-smi and JAX's ROCm plugin.")
     if not symptom.inventory.named(r"jax-(cuda|rocm).*-plugin"):
         jax = symptom.inventory.distributions.get("jax")
         command = f"pip install 'jax[cuda{symptom.cuda}]{f'=={jax}' if jax else ''}'"
-        return Cause("no-gpu", "JAX sees no GPU, and its CUDA plugin is not installed.", command)
-    return Cause("no-gpu", "JAX's CUDA plugin finds no GPU that it can use.", _NEEDS_GPU)
+        return Diagnosis(
+            "no-gpu", "JAX sees no GPU, and its CUDA plugin is not installed.", command
+        )
+    return Diagnosis("no-gpu", "JAX's CUDA plugin finds no GPU that it can use.", _NEEDS_GPU)
 
 
-def _layout(symptom: Symptom) -> Cause | None:
+def _layout(symptom: Symptom) -> Diagnosis | None:
     """Parts that are missing or do not belong together. The error itself rarely says so."""
     inventory = symptom.inventory
     parts = inventory.named(_PARTS)
@@ -101,96 +103,100 @@ def _layout(symptom: Symptom) -> Cause | None:
     if len(set(parts.values())) > 1:
         listed = ", ".join(f"{name} {version}" for name, version in parts.items())
         cause = f"Its distributions must have one version, but these are installed: {listed}."
-        return Cause("version-mismatch", cause, symptom.reinstall())
+        return Diagnosis("version-mismatch", cause, symptom.reinstall())
     if inventory.folder is None:
         cause = f"The Python package, {META}, is missing."
-        return Cause("no-package", cause, symptom.reinstall())
+        return Diagnosis("no-package", cause, symptom.reinstall())
     if parts and not inventory.has_library("libtransformer_engine"):
         if list(parts) != [META]:
-            return Cause("no-core", "Its core library is missing.", symptom.reinstall())
+            return Diagnosis("no-core", "Its core library is missing.", symptom.reinstall())
         cause = f"Only {META} is installed, which is Python without the libraries that it calls."
-        return Cause("meta-wheel-alone", cause, symptom.install())
+        return Diagnosis("meta-wheel-alone", cause, symptom.install())
     if parts and not inventory.has_library("transformer_engine_jax"):
         cause = f"The compiled extension for JAX, {META}-jax, is missing."
-        mend = symptom.reinstall() if f"{META}-jax" in parts else symptom.install()
-        return Cause("no-extension", cause, mend)
+        fix = symptom.reinstall() if f"{META}-jax" in parts else symptom.install()
+        return Diagnosis("no-extension", cause, fix)
     return None
 
 
-def _old_cublas(symptom: Symptom, match: re.Match[str]) -> Cause:
+def _old_cublas(symptom: Symptom, match: re.Match[str]) -> Diagnosis:
     cause = (
         f"It was built against a newer cuBLAS than the one that is loaded, which lacks {match[1]}. "
         "A CUDA toolkit in CUDA_HOME or LD_LIBRARY_PATH takes precedence over pip's cuBLAS."
     )
     major = f"<{symptom.cuda + 1}"
-    return Cause("old-cublas", cause, f"pip install --upgrade '{symptom.package('cublas')}{major}'")
+    return Diagnosis(
+        "old-cublas", cause, f"pip install --upgrade '{symptom.package('cublas')}{major}'"
+    )
 
 
-def _two_runtimes(symptom: Symptom, match: re.Match[str]) -> Cause:
+def _two_runtimes(symptom: Symptom, match: re.Match[str]) -> Diagnosis:
     cause = (
         f"The runtimes of CUDA 12 and 13 can both be loaded, and this build, for CUDA "
         f"{symptom.cuda}, refuses to choose."
     )
     others = symptom.inventory.named(r"nvidia-cuda-runtime.*").keys() - {symptom.package("cudart")}
     if not others:
-        mend = f"Leave only CUDA {symptom.cuda} in LD_LIBRARY_PATH and in /etc/ld.so.conf.d."
-        return Cause("two-cuda-runtimes", cause, mend)
+        fix = f"Leave only CUDA {symptom.cuda} in LD_LIBRARY_PATH and in /etc/ld.so.conf.d."
+        return Diagnosis("two-cuda-runtimes", cause, fix)
     other_cuda = 25 - symptom.cuda
     plugin = [f"jax-cuda{other_cuda}-{part}" for part in ("plugin", "pjrt")]
-    mend = f"pip uninstall -y {' '.join(sorted(others))}"
+    fix = f"pip uninstall -y {' '.join(sorted(others))}"
     if plugin[0] in symptom.inventory.distributions:
         jax = symptom.inventory.distributions[plugin[0]]
-        mend += f" {' '.join(plugin)} && pip install 'jax[cuda{symptom.cuda}]=={jax}'"
-    return Cause("two-cuda-runtimes", cause, mend)
+        fix += f" {' '.join(plugin)} && pip install 'jax[cuda{symptom.cuda}]=={jax}'"
+    return Diagnosis("two-cuda-runtimes", cause, fix)
 
 
-def _namespace(symptom: Symptom, match: re.Match[str]) -> Cause:
+def _namespace(symptom: Symptom, match: re.Match[str]) -> Diagnosis:
     cause = (
         "It looks for CUDA's headers through nvidia.__file__, which is None now that nvidia is a "
         "namespace package. It does not look if it is told where they are."
     )
     headers = symptom.inventory.cuda_headers or "/usr/local/cuda/include"
-    return Cause("nvidia-namespace", cause, f"export NVTE_CUDA_INCLUDE_DIR={shlex.quote(headers)}")
+    return Diagnosis(
+        "nvidia-namespace", cause, f"export NVTE_CUDA_INCLUDE_DIR={shlex.quote(headers)}"
+    )
 
 
-def _old_cudnn(symptom: Symptom, match: re.Match[str]) -> Cause:
+def _old_cudnn(symptom: Symptom, match: re.Match[str]) -> Diagnosis:
     needed = match[1] if match.groups() else "9.22"
     failing = "its import" if symptom.step == probe.IMPORTING else "every backward pass"
     cause = f"This release needs cuDNN {needed} or later: with an older one, {failing} fails."
-    return Cause("old-cudnn", cause, f"pip install '{symptom.package('cudnn')}>={needed}'")
+    return Diagnosis("old-cudnn", cause, f"pip install '{symptom.package('cudnn')}>={needed}'")
 
 
-def _missing_library(symptom: Symptom, match: re.Match[str]) -> Cause:
+def _missing_library(symptom: Symptom, match: re.Match[str]) -> Diagnosis:
     library = match[1]
-    mend = f"pip install {symptom.package(library)}"
+    fix = f"pip install {symptom.package(library)}"
     if symptom.package(library) in symptom.inventory.distributions:
-        mend = (
+        fix = (
             f"Add the folder of lib{library}, from {symptom.package(library)}, to LD_LIBRARY_PATH."
         )
-    return Cause("missing-library", f"It cannot find the CUDA library {library}.", mend)
+    return Diagnosis("missing-library", f"It cannot find the CUDA library {library}.", fix)
 
 
-def _no_driver(symptom: Symptom, match: re.Match[str]) -> Cause:
+def _no_driver(symptom: Symptom, match: re.Match[str]) -> Diagnosis:
     cause = "It needs NVIDIA's driver even to be imported, and the driver's library is not found."
-    return Cause("no-driver", cause, _NEEDS_GPU)
+    return Diagnosis("no-driver", cause, _NEEDS_GPU)
 
 
-def _missing_module(symptom: Symptom, match: re.Match[str]) -> Cause:
+def _missing_module(symptom: Symptom, match: re.Match[str]) -> Diagnosis:
     cause = f"The Python package {match[1]} is not installed."
-    return Cause("missing-package", cause, f"pip install {match[1]}")
+    return Diagnosis("missing-package", cause, f"pip install {match[1]}")
 
 
-def _other_jax(symptom: Symptom, match: re.Match[str]) -> Cause:
+def _other_jax(symptom: Symptom, match: re.Match[str]) -> Diagnosis:
     cause = "This release uses a part of JAX that the installed JAX does not have."
     if symptom.is_before("2.1"):
-        return Cause("jax-mismatch", cause, "pip install 'jax[cuda12]==0.4.35' flax==0.10.2")
+        return Diagnosis("jax-mismatch", cause, "pip install 'jax[cuda12]==0.4.35' flax==0.10.2")
     if symptom.is_before("2.3"):
-        return Cause("jax-mismatch", cause, "pip install 'jax[cuda12]==0.6.2' flax==0.10.7")
-    return Cause("jax-mismatch", cause, f"pip install --upgrade 'jax[cuda{symptom.cuda}]' flax")
+        return Diagnosis("jax-mismatch", cause, "pip install 'jax[cuda12]==0.6.2' flax==0.10.7")
+    return Diagnosis("jax-mismatch", cause, f"pip install --upgrade 'jax[cuda{symptom.cuda}]' flax")
 
 
 _LIBRARIES = "cudnn|cublasLt|cublas|cudart|nvrtc|curand|nccl"
-_BY_ERROR: dict[str, Callable[[Symptom, re.Match[str]], Cause]] = {
+_BY_ERROR: dict[str, Callable[[Symptom, re.Match[str]], Diagnosis]] = {
     r"undefined symbol: (cublas\w+)": _old_cublas,
     r"Multiple libcudart libraries found(?!.* Using )": _two_runtimes,
     r"(?s)nvidia\.__file__.*TypeError": _namespace,
@@ -206,7 +212,7 @@ _BY_ERROR: dict[str, Callable[[Symptom, re.Match[str]], Cause]] = {
 }
 
 
-def diagnose(symptom: Symptom) -> Cause:
+def diagnose(symptom: Symptom) -> Diagnosis:
     if in_layout := _layout(symptom):
         return in_layout
     for pattern, explain in _BY_ERROR.items():
@@ -215,6 +221,8 @@ def diagnose(symptom: Symptom) -> Cause:
     if symptom.step == probe.STARTING:
         return no_gpu(symptom)._replace(id="jax-fails", cause="JAX does not start.")
     if refusal := re.search(r"Not supported: (.*)\.\n.*\n.*\n +mend: +(.*)", symptom.text):
-        return Cause("unsupported", f"The fused kernel cannot do {refusal[1]} here.", refusal[2])
+        return Diagnosis(
+            "unsupported", f"The fused kernel cannot do {refusal[1]} here.", refusal[2]
+        )
     cause = f"It failed while {symptom.step}, for a reason that the doctor does not know."
-    return Cause("unknown", cause, symptom.reinstall())
+    return Diagnosis("unknown", cause, symptom.reinstall())

@@ -1,52 +1,49 @@
-"""``te-compat doctor``: probe the installation from outside, and say what was found."""
+"""Runs the probe in a child process, and turns its observations into the doctor's findings."""
 
 import json
 import os
+import pickle
 import platform
 import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from te_compat import __version__
 from te_compat._src.doctor import diagnosis, inventory, probe
-from te_compat._src.doctor.diagnosis import Cause, Symptom
-from te_compat._src.doctor.probe import Seen
+from te_compat._src.doctor.diagnosis import Diagnosis, Symptom
+from te_compat._src.doctor.findings import JSON_VERSION, Findings, Problem, RunResult
+from te_compat._src.doctor.inventory import Inventory
+from te_compat._src.doctor.probe import Failure, Observations
 
-JSON_VERSION = 1
-_LAST_WORDS = 25
-"""How many lines to keep of what a process wrote before it died."""
+_LINES_KEPT = 25
+"""How many of the last lines of its output describe a process that crashed or hung."""
 _CHILD = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
     "from te_compat._src.doctor.probe import main; main(*sys.argv[2:])"
 )
 
 
-def examine(run: bool, timeout: int) -> dict[str, Any]:
+def examine(run: bool, timeout: int) -> Findings:
     steps = [probe.IMPORTING, probe.STARTING, probe.PLANNING, *[probe.RUNNING] * run]
-    seen = _in_another_process(steps, timeout)
-    if seen.get("step") == probe.IMPORTING:  # JAX may start all the same.
-        seen = merged([seen, _in_another_process([probe.STARTING], timeout)])
-    return conclude(inventory.take(), seen, run)
+    observed = _in_another_process(steps, timeout)
+    if observed.step == probe.IMPORTING:  # The import ended the process, but JAX may still start.
+        jax_alone = _in_another_process([probe.STARTING], timeout)
+        observed.jax, observed.gpus = jax_alone.jax, jax_alone.gpus
+        observed.libraries = jax_alone.libraries
+        observed.failures |= jax_alone.failures
+    return conclude(inventory.take(), observed, run)
 
 
-def merged(reports: Iterable[Seen]) -> Seen:
-    seen: Seen = {"failures": {}}
-    for report in reports:
-        seen |= report | {"failures": seen["failures"] | report.get("failures", {})}
-    return seen
-
-
-def _in_another_process(steps: list[str], timeout: int) -> Seen:
+def _in_another_process(steps: list[str], timeout: int) -> Observations:
     # Another job may be using the GPU, and by default JAX takes most of its memory.
     environment = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
     with tempfile.TemporaryDirectory() as scratch:
-        reports, log = Path(scratch, "reports"), Path(scratch, "log")
-        reports.touch()
-        command = sys.executable, "-X", "faulthandler", "-c", _CHILD, json.dumps(sys.path), reports
+        saved, log = Path(scratch, "observations"), Path(scratch, "log")
+        saved.write_bytes(pickle.dumps(Observations(step=steps[0])))
+        command = sys.executable, "-X", "faulthandler", "-c", _CHILD, json.dumps(sys.path), saved
         with log.open("wb") as output:
             try:
                 status: int | None = subprocess.run(
@@ -59,14 +56,15 @@ def _in_another_process(steps: list[str], timeout: int) -> Seen:
                 ).returncode
             except subprocess.TimeoutExpired:
                 status = None
-        whole_lines = reports.read_text(encoding="utf-8").split("\n")[:-1]
-        seen = merged([{"step": steps[0]}, *map(json.loads, whole_lines)])
+        observed: Observations = pickle.loads(saved.read_bytes())
         written = log.read_text(encoding="utf-8", errors="replace")
-    if seen["step"] is not None:
+    if observed.step is not None:
         before_dump = written.partition("Fatal Python error")[0].strip().splitlines()
-        error = "\n".join([_ending(status, timeout), *before_dump[-_LAST_WORDS:]])
-        seen["failures"][seen["step"]] = {"error": error, "traceback": written, "died": status}
-    return seen
+        error = "\n".join([_ending(status, timeout), *before_dump[-_LINES_KEPT:]])
+        observed.failures[observed.step] = Failure(
+            error, written, "hang" if status is None else "crash"
+        )
+    return observed
 
 
 def _ending(status: int | None, timeout: int) -> str:
@@ -77,50 +75,59 @@ def _ending(status: int | None, timeout: int) -> str:
     return f"The process was killed by signal {-status} ({signal.strsignal(-status)})."
 
 
-def conclude(found: inventory.Inventory, seen: Seen, run: bool) -> dict[str, Any]:
-    """The doctor's JSON."""
-    te = found.named(rf"{inventory.META}.*")
-    by_name = "rocm" if any("rocm" in name + version for name, version in te.items()) else "nvidia"
-    backend = seen.get("backend", by_name)
-    problems = list(_problems(found, seen, is_rocm=backend == "rocm"))
-    not_run: Seen | None = {"passed": False, "tolerance": None, "errors": {}} if run else None
-    return {
-        "version": JSON_VERSION,
-        "ok": not problems,
-        "te_compat": __version__,
-        "python": platform.python_version(),
-        "status": seen.get("status", "broken"),
-        "transformer_engine": seen.get("version", te.get(inventory.META)),
-        "backend": backend,
-        "distributions": found.distributions,
-        "jax": seen.get("jax", found.distributions.get("jax")),
-        "gpus": seen.get("gpus", []),
-        "driver": found.driver,
-        "cudnn": seen.get("cudnn"),
-        "libraries": seen.get("loaded", []),
-        "features": seen.get("features", []),
-        "run": seen.get("run", not_run),
-        "problems": problems,
-    }
+def conclude(installed: Inventory, observed: Observations, run: bool) -> Findings:
+    te = installed.named(rf"{inventory.META}.*")
+    version, backend = observed.version, observed.backend
+    if observed.status is None:  # The import never returned, so only the metadata can tell.
+        version = te.get(inventory.META)
+        backend = "rocm" if "rocm" in " ".join([*te, *te.values()]) else "nvidia"
+    problems = list(_problems(installed, observed, is_rocm=backend == "rocm"))
+    not_run = RunResult(passed=False, tolerance=None, errors={}) if run else None
+    return Findings(
+        version=JSON_VERSION,
+        ok=not problems,
+        te_compat=__version__,
+        python=platform.python_version(),
+        status=observed.status or "broken",
+        transformer_engine=version,
+        backend=backend,
+        distributions=installed.distributions,
+        jax=observed.jax or installed.distributions.get("jax"),
+        gpus=observed.gpus or [],
+        driver=installed.driver,
+        cudnn=observed.cudnn,
+        libraries=observed.libraries,
+        features=observed.features,
+        run=observed.run or not_run,
+        problems=problems,
+    )
 
 
-def _problems(found: inventory.Inventory, seen: Seen, is_rocm: bool) -> Iterator[Seen]:
-    plain = Symptom(found, "", "", is_rocm)
-    causes: list[tuple[Cause, Seen]] = []
-    if seen.get("status") == "absent":
-        causes.append((diagnosis.absent(plain), {}))
-    for step, failure in seen["failures"].items():
-        cause = diagnosis.diagnose(Symptom(found, step, failure["traceback"], is_rocm))
-        if cause.id == "unknown" and failure.get("died", 0) is None:
-            cause = Cause("hang", f"It hung while {step}.", "Check the GPU, or raise --timeout.")
-        elif cause.id == "unknown" and "died" in failure:
-            cause = cause._replace(id="crash", cause=f"It crashed while {step}.")
-        if all(cause != known for known, _ in causes):
-            causes.append((cause, failure))
-    if seen.get("gpus") == []:
-        causes.append((diagnosis.no_gpu(plain), {}))
-    if not seen.get("run", {"passed": True})["passed"]:
-        mend = "Do not train on this installation: try another cuDNN or another release."
-        causes.append((Cause("wrong-results", "The fused kernel's results are wrong.", mend), {}))
-    for cause, failure in causes:
-        yield cause._asdict() | {name: failure.get(name) for name in ("error", "traceback")}
+def _problems(installed: Inventory, observed: Observations, is_rocm: bool) -> Iterator[Problem]:
+    no_error = Symptom(installed, "", "", is_rocm)
+    # Two steps can fail for one reason. It is reported once, with the first error.
+    diagnoses: dict[Diagnosis, Failure | None] = {}
+    if observed.status == "absent":
+        diagnoses[diagnosis.absent(no_error)] = None
+    for step, failure in observed.failures.items():
+        found = diagnosis.diagnose(Symptom(installed, step, failure.traceback, is_rocm))
+        if found.id == "unknown" and failure.kind == "hang":
+            found = Diagnosis(
+                "hang", f"It hung while {step}.", "Check the GPU, or raise --timeout."
+            )
+        elif found.id == "unknown" and failure.kind == "crash":
+            found = found._replace(id="crash", cause=f"It crashed while {step}.")
+        diagnoses.setdefault(found, failure)
+    if observed.gpus == []:
+        diagnoses[diagnosis.no_gpu(no_error)] = None
+    if observed.run and not observed.run["passed"]:
+        fix = "Do not train on this installation: try another cuDNN or another release."
+        diagnoses[Diagnosis("wrong-results", "The fused kernel's results are wrong.", fix)] = None
+    for found, first_failure in diagnoses.items():
+        yield Problem(
+            id=found.id,
+            cause=found.cause,
+            mend=found.fix,
+            error=first_failure.error if first_failure else None,
+            traceback=first_failure.traceback if first_failure else None,
+        )

@@ -1,6 +1,6 @@
-"""Trying `fused_attention` here: which calls it accepts, and whether one comes out right."""
+"""Checks which calls `fused_attention` accepts here, and whether one gives the right numbers."""
 
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,25 +16,27 @@ _PACKED: dict[str, Any] = {"max_segments_per_seq": 4, "is_causal": True, "implem
 class Feature(NamedTuple):
     name: str
     options: tuple[tuple[str, Any], ...] = ()
-    extra: str = ""
-    """One more operand."""
-    sides: int = 1
-    """How many arrays of segment ids it has."""
+    extra_operand: Literal["dropout_key", "sinks", "bias"] | None = None
+    id_arrays: int = 1
+    """How many arrays of segment ids it has: 0 unpacked, 1 packed, 2 for cross-attention."""
     kv_heads: int = _HEADS
     head_sizes: tuple[int, int] = 64, 64
+    """Of queries and keys, and of values."""
+    is_required: bool = False
+    """Whether the doctor fails without it."""
 
 
 FEATURES = (
-    Feature("packed attention"),
-    Feature("unpacked attention", sides=0),
+    Feature("packed attention", is_required=True),
+    Feature("unpacked attention", id_arrays=0),
     Feature("fewer key heads", kv_heads=2),
     Feature("sliding window", (("local_window_size", (32, 0)),)),
     Feature("two-sided window", (("local_window_size", (32, 32)), ("is_causal", False))),
-    Feature("cross-attention", (("is_causal", False),), sides=2),
-    Feature("bottom-right alignment", (("causal_alignment", "bottom_right"),), sides=2),
-    Feature("dropout", (("dropout_rate", 0.1),), extra="dropout_key"),
-    Feature("sinks", extra="sinks"),
-    Feature("bias, unpacked", extra="bias", sides=0),
+    Feature("cross-attention", (("is_causal", False),), id_arrays=2),
+    Feature("bottom-right alignment", (("causal_alignment", "bottom_right"),), id_arrays=2),
+    Feature("dropout", (("dropout_rate", 0.1),), extra_operand="dropout_key"),
+    Feature("sinks", extra_operand="sinks"),
+    Feature("bias, unpacked", extra_operand="bias", id_arrays=0),
     Feature("head size 256", head_sizes=(256, 256)),
     Feature("head sizes 192 and 128", head_sizes=(192, 128)),
 )
@@ -42,29 +44,31 @@ FEATURES = (
 
 def plan(feature: Feature, backward: bool) -> None:
     """Have TransformerEngine and cuDNN plan the kernels, or raise. Nothing runs."""
-    shapes = {
+    shapes: dict[str, tuple[int, ...]] = {
         "query": (_BATCH, _LENGTH, _HEADS, feature.head_sizes[0]),
         "key": (_BATCH, _LENGTH, feature.kv_heads, feature.head_sizes[0]),
         "value": (_BATCH, _LENGTH, feature.kv_heads, feature.head_sizes[1]),
     }
-    extras = {"sinks": (_HEADS,), "bias": (1, _HEADS, _LENGTH, _LENGTH)}
-    shapes_given = shapes | {name: extras[name] for name in extras.keys() & {feature.extra}}
-    operands = {k: jax.ShapeDtypeStruct(shape, jnp.bfloat16) for k, shape in shapes_given.items()}
+    if feature.extra_operand == "sinks":
+        shapes["sinks"] = (_HEADS,)
+    elif feature.extra_operand == "bias":
+        shapes["bias"] = (1, _HEADS, _LENGTH, _LENGTH)
+    operands = {k: jax.ShapeDtypeStruct(shape, jnp.bfloat16) for k, shape in shapes.items()}
 
     def total(operands: dict[str, Any], ids: list[jax.Array]) -> jax.Array:
         options = _PACKED | dict(feature.options)
-        if feature.extra == "dropout_key":
+        if feature.extra_operand == "dropout_key":
             options["dropout_key"] = jax.random.key(0)
-        segments = (None, *ids[:1], tuple(ids))[feature.sides]
+        segments = (None, *ids[:1], tuple(ids))[feature.id_arrays]
         return fused_attention(**(operands | options), segments=segments).sum()
 
-    ids = [jax.ShapeDtypeStruct((_BATCH, _LENGTH), jnp.int32)] * feature.sides
+    ids = [jax.ShapeDtypeStruct((_BATCH, _LENGTH), jnp.int32)] * feature.id_arrays
     jax.eval_shape(jax.grad(total) if backward else total, operands, ids)
 
 
 def errors_against_oracle() -> dict[str, float]:
     """Run both passes on the default device. Each error is relative to the largest true value."""
-    # Out of order, with padding inside a row and a document of one token.
+    # The ids are out of order, with padding inside a row and a document of one token.
     ids = np.array(
         [np.repeat([7, 3, 0, 9], [100, 1, 27, 128]), np.repeat([2, 1, 0], [57, 150, 49])], np.int32
     )

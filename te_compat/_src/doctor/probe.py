@@ -1,18 +1,20 @@
-"""The part of the doctor that loads native code. It runs in a process of its own, which may die.
+"""The part of the doctor that loads native code, and so may crash or hang.
 
-It reports each step as it goes, so that what was learned before a crash is kept.
+It runs in a child process and saves what it knows after each step, so a crash loses nothing.
 """
 
 import contextlib
-import json
 import math
+import pickle
 import re
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Literal
 
 from te_compat import UnsupportedError, detect
+from te_compat._src.doctor.findings import FeatureSupport, Gpu, RunResult
 
 IMPORTING = "importing TransformerEngine"
 STARTING = "starting JAX"
@@ -22,36 +24,64 @@ _LIBRARY = re.compile(
     r"/.*/lib(cudart|cudnn|cublas|cublasLt|nvrtc|nccl|cuda|amdhip64|transformer_engine)\.so[\d.]*$",
     re.MULTILINE,
 )
-Seen = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Failure:
+    error: str
+    traceback: str
+    """For a process that crashed or hung, everything that it had written."""
+    kind: Literal["exception", "crash", "hang"] = "exception"
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Failure":
+        summary = f"{type(error).__name__}: {error}".strip().removesuffix(":")
+        return cls(summary, "".join(traceback.format_exception(error)))
+
+
+@dataclass
+class Observations:
+    """What the steps have found so far. A field is None until its step has succeeded."""
+
+    step: str | None = None
+    """The step that is under way; None after the last."""
+    failures: dict[str, Failure] = field(default_factory=dict)
+    """By step."""
+    status: str | None = None
+    version: str | None = None
+    backend: str | None = None
+    cudnn: str | None = None
+    jax: str | None = None
+    gpus: list[Gpu] | None = None
+    features: list[FeatureSupport] = field(default_factory=list)
+    run: RunResult | None = None
+    libraries: list[str] = field(default_factory=list)
+    """The paths of the GPU libraries that are loaded."""
 
 
 def main(path: str, *steps: str) -> None:
-    with open(path, "a", encoding="utf-8") as file:
-        for seen in observe(steps):
-            print(json.dumps(seen), file=file, flush=True)
+    """Run the steps, and keep the latest observations in the file at `path`."""
+    draft = Path(f"{path}.draft")
+    for observed in observe(steps):
+        draft.write_bytes(pickle.dumps(observed))
+        draft.replace(path)
 
 
-def observe(steps: tuple[str, ...]) -> Iterator[Seen]:
-    """``step`` is the one under way, and None after the last."""
-    seen: Seen = {}
+def observe(steps: Sequence[str]) -> Iterator[Observations]:
+    """Yield the observations before each step, and once more after the last."""
+    observed = Observations()
     for step in steps:
-        if step in (PLANNING, RUNNING) and not (seen.get("status") == "ok" and seen.get("gpus")):
+        if step in (PLANNING, RUNNING) and not (observed.status == "ok" and observed.gpus):
             break
-        yield {"step": step}
+        observed.step = step
+        yield observed
         try:
-            news = _STEPS[step]()
+            _STEPS[step](observed)
         except Exception as error:
-            news = {"failures": {step: _failure(error)}}
-        seen |= news
-        yield news | {"loaded": _loaded_libraries()}
-    yield {"step": None}
-
-
-def _failure(error: BaseException) -> dict[str, str]:
-    return {
-        "error": f"{type(error).__name__}: {error}".strip().removesuffix(":"),
-        "traceback": "".join(traceback.format_exception(error)),
-    }
+            observed.failures[step] = Failure.of(error)
+        observed.libraries = _loaded_libraries()
+    observed.step = None
+    yield observed
 
 
 def _loaded_libraries() -> list[str]:
@@ -62,70 +92,66 @@ def _loaded_libraries() -> list[str]:
     return sorted({match[0] for match in _LIBRARY.finditer(mapped)})
 
 
-def _import() -> Seen:
+def _import(observed: Observations) -> None:
     found = detect()
-    seen: Seen = {
-        "status": found.status,
-        "version": found.version and str(found.version),
-        "backend": found.backend,
-    }
+    observed.status, observed.backend = found.status, found.backend
+    observed.version = None if found.version is None else str(found.version)
     if found.error is not None:
-        return seen | {"failures": {IMPORTING: _failure(found.error)}}
-    if found.backend == "nvidia":
-        with contextlib.suppress(Exception):  # If the engine cannot load, planning will say why.
+        observed.failures[IMPORTING] = Failure.of(found.error)
+    elif found.backend == "nvidia":
+        # If the bindings do not load, the planning step reports why.
+        with contextlib.suppress(Exception):
             from te_compat._src.te.bindings import cudnn_version
 
-            seen["cudnn"] = ".".join(map(str, cudnn_version()))
-    return seen
+            observed.cudnn = ".".join(map(str, cudnn_version()))
 
 
-def _start() -> Seen:
+def _start(observed: Observations) -> None:
     import jax
 
     gpus = jax.local_devices() if jax.default_backend() == "gpu" else []
-    return {
-        "jax": jax.__version__,
-        "gpus": [
-            {"kind": x.device_kind, "architecture": str(getattr(x, "compute_capability", ""))}
-            for x in gpus
-        ],
-    }
+    observed.jax = jax.__version__
+    observed.gpus = [
+        Gpu(kind=gpu.device_kind, architecture=str(getattr(gpu, "compute_capability", "")))
+        for gpu in gpus
+    ]
 
 
-def _plan() -> Seen:
-    from te_compat._src.doctor import features as trials
+def _plan(observed: Observations) -> None:
+    from te_compat._src.doctor import features
 
-    features: list[Seen] = []
-    failures = {}
-    for feature in trials.FEATURES:
-        row: Seen = {"name": feature.name, "forward": False, "backward": False, "reason": None}
+    for feature in features.FEATURES:
+        support = FeatureSupport(name=feature.name, forward=False, backward=False, reason=None)
         try:
-            for direction in ("forward", "backward"):
-                trials.plan(feature, backward=direction == "backward")
-                row[direction] = True
+            features.plan(feature, backward=False)
+            support["forward"] = True
+            features.plan(feature, backward=True)
+            support["backward"] = True
         except Exception as error:
-            row["reason"] = _reason(error)
-            if not features:  # The first is the one that every user needs.
-                failures[PLANNING] = _failure(error)
-        features.append(row)
-    return {"features": features, "failures": failures}
+            support["reason"] = _reason(error)
+            if feature.is_required:
+                observed.failures[PLANNING] = Failure.of(error)
+        observed.features.append(support)
 
 
 def _reason(error: Exception) -> str:
+    """One line on why a feature was refused: TransformerEngine's own words, if there are any."""
     if not isinstance(error, UnsupportedError):
-        return _failure(error)["error"].splitlines()[0]
-    said = error.found.partition("it said: ")[2].partition("\n")[0]
-    return said or f"for {error.feature}, it needs {error.needs}"
+        return Failure.of(error).error.splitlines()[0]
+    quoted = error.found.partition("it said: ")[2].partition("\n")[0]
+    return quoted or f"for {error.feature}, it needs {error.needs}"
 
 
-def _run() -> Seen:
-    from te_compat._src.doctor import features as trials
+def _run(observed: Observations) -> None:
+    from te_compat._src.doctor import features
     from te_compat._src.self_check import TOLERANCE
 
-    errors = trials.errors_against_oracle()
-    is_right = all(error <= TOLERANCE for error in errors.values())
-    finite = {name: error if math.isfinite(error) else None for name, error in errors.items()}
-    return {"run": {"passed": is_right, "tolerance": TOLERANCE, "errors": finite}}
+    errors = features.errors_against_oracle()
+    observed.run = RunResult(
+        passed=all(error <= TOLERANCE for error in errors.values()),
+        tolerance=TOLERANCE,
+        errors={name: error if math.isfinite(error) else None for name, error in errors.items()},
+    )
 
 
 _STEPS = {IMPORTING: _import, STARTING: _start, PLANNING: _plan, RUNNING: _run}

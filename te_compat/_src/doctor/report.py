@@ -1,15 +1,15 @@
-"""The doctor's findings for a person to read."""
+"""The doctor's findings as text."""
 
 from collections.abc import Iterator
-from typing import Any
 
+from te_compat._src.doctor.findings import Findings, Problem
 from te_compat._src.text import printable
 
 _WIDTH = 24
 _STATUS = {"ok": "imports", "broken": "does not import"}
 
 
-def render(found: dict[str, Any]) -> str:
+def render(found: Findings) -> str:
     sections = _inventory(found), _features(found), _run(found), *map(_problem, found["problems"])
     blocks = ["\n".join(map(printable, section)) for section in sections]
     return "\n\n".join([*filter(None, blocks), _verdict(found)])
@@ -20,7 +20,7 @@ def _rows(label: str, values: list[str], width: int = _WIDTH) -> Iterator[str]:
         yield f"{'' if at else label:{width}}{value}"
 
 
-def _inventory(found: dict[str, Any]) -> Iterator[str]:
+def _inventory(found: Findings) -> Iterator[str]:
     te = "not installed"
     if found["status"] != "absent":
         version = found["transformer_engine"] or "unknown version"
@@ -40,7 +40,7 @@ def _inventory(found: dict[str, Any]) -> Iterator[str]:
         yield from _rows(label, values)
 
 
-def _features(found: dict[str, Any]) -> Iterator[str]:
+def _features(found: Findings) -> Iterator[str]:
     if not found["features"]:
         yield from _rows("Fused features", ['none; implementation="xla" needs only JAX'])
         return
@@ -51,7 +51,7 @@ def _features(found: dict[str, Any]) -> Iterator[str]:
         yield from _rows(f"  {feature['name']}", [answer + reason], _WIDTH + 2)
 
 
-def _run(found: dict[str, Any]) -> Iterator[str]:
+def _run(found: Findings) -> Iterator[str]:
     run = found["run"]
     if run and not run["errors"]:
         yield "The packed forward and backward pass could not run."
@@ -62,14 +62,14 @@ def _run(found: dict[str, Any]) -> Iterator[str]:
             yield from _rows(f"  {label}", ["not finite" if error is None else f"{error:.2%}"])
 
 
-def _problem(problem: dict[str, Any]) -> Iterator[str]:
+def _problem(problem: Problem) -> Iterator[str]:
     yield f"Problem [{problem['id']}]: {problem['cause']}"
     if problem["error"]:
         yield from _rows("  error:", problem["error"].splitlines(), 9)
     yield from _rows("  mend:", [problem["mend"]], 9)
 
 
-def _verdict(found: dict[str, Any]) -> str:
+def _verdict(found: Findings) -> str:
     if not found["ok"]:
         return "TransformerEngine cannot train with packed attention here."
     if found["run"]:

@@ -147,15 +147,16 @@ def test_the_real_meta_wheel_alone(monkeypatch):
 def examine_here(monkeypatch):
     """The doctor's steps in this process, where the modelled kernel counts as a GPU."""
     if current.kernel == "modelled":
-        gpu = {"gpus": [{"kind": "modelled", "architecture": "9.0"}]}
-        monkeypatch.setitem(probe._STEPS, probe.STARTING, lambda: gpu)
+        gpus = [{"kind": "modelled", "architecture": "9.0"}]
+        monkeypatch.setitem(probe._STEPS, probe.STARTING, lambda x: setattr(x, "gpus", gpus))
         whole = inventory.Inventory({"transformer-engine-cu13": "2.17.1"}, None, None, None)
         monkeypatch.setattr(inventory, "take", lambda: whole)
 
     def examine_here(*names, run):
         monkeypatch.setattr(features, "FEATURES", [x for x in features.FEATURES if x.name in names])
         steps = probe.IMPORTING, probe.STARTING, probe.PLANNING, *[probe.RUNNING] * run
-        return doctor.conclude(inventory.take(), examine.merged(probe.observe(steps)), run)
+        *_, observed = probe.observe(steps)
+        return doctor.conclude(inventory.take(), observed, run)
 
     return examine_here
 
@@ -185,7 +186,8 @@ def test_cudnn_9_19_stops_2_17_and_no_other(examine_here, machine):
 
 def test_every_feature_is_a_call_that_fused_attention_takes(monkeypatch):
     monkeypatch.setitem(features._PACKED, "implementation", "xla")
-    rows = probe._plan()["features"]
+    probe._plan(observed := probe.Observations())
+    rows = observed.features
     assert [row["name"] for row in rows if row["backward"]] == [x.name for x in features.FEATURES]
 
 
@@ -196,7 +198,7 @@ def test_wrong_numbers_fail_the_run(monkeypatch, fault):
         return te_compat.fused_attention(**given) * (float("nan") if fault == "nan" else 1)
 
     monkeypatch.setattr("te_compat._src.self_check.fused_attention", attend)
-    seen = doctor.merged([{"status": "ok"}, probe._run()])
+    probe._run(seen := probe.Observations(status="ok"))
     found = json.loads(json.dumps(doctor.conclude(inventory.take(), seen, True), allow_nan=False))
     assert [x["id"] for x in found["problems"]] == ["wrong-results"] * (fault != "none")
     assert ("not finite" in report.render(found)) == (fault == "nan")
@@ -211,7 +213,7 @@ def test_wrong_numbers_fail_the_run(monkeypatch, fault):
     ],
 )
 def test_what_a_kernel_says_as_it_fails(written, problem):
-    seen = {"status": "ok", "failures": {probe.RUNNING: {"error": "", "traceback": written}}}
+    seen = probe.Observations(status="ok", failures={probe.RUNNING: probe.Failure("", written)})
     assert doctor.conclude(inventory.take(), seen, True)["problems"][0]["id"] == problem
 
 
