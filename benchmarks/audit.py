@@ -12,7 +12,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from te_compat._src.audit.discovery import discover
+from te_compat._src.audit.files.discovery import discover
 
 CONTENDERS = {"compileall": ("compileall", "-f", "-qq"), "audit": ("te_compat", "audit")}
 

@@ -5,7 +5,7 @@ import json
 from matrix import ROOT, api_facts, environments
 from te_compat._src.testing.releases import BY_VERSION
 
-PATH = ROOT / "te_compat" / "_src" / "audit" / "api.json"
+PATH = ROOT / "te_compat" / "_src" / "audit" / "api" / "facts.json"
 
 
 def render(facts_by_release):

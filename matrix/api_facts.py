@@ -1,6 +1,6 @@
 """What one wheel's JAX side offers, read from its source without running it.
 
-The keys and fields are those that `te_compat._src.audit.api` describes.
+The keys and fields are those that `te_compat._src.audit.api.facts` describes.
 """
 
 import ast

@@ -11,8 +11,8 @@ import transformer_engine
 import transformer_engine.jax as te
 from transformer_engine.jax import attention, flax, sharding
 """
-# Settles the two rules that look at the whole tree, for tests about something else.
-SETTLED = """
+# Satisfies the two rules that look at the whole tree, for tests about something else.
+SETUP = """
 import os
 from transformer_engine.jax.sharding import global_shard_guard
 os.environ["NVTE_FUSED_ATTN"] = "1"
@@ -28,10 +28,10 @@ def write(folder, files):
         path.write_bytes(textwrap.dedent(content).encode() if is_text else content)
 
 
-def report_of(code, start=None, end=None, *, settled=True, others=None):
+def report_of(code, start=None, end=None, *, with_setup=True, others=None):
     with tempfile.TemporaryDirectory() as folder:
         files = {"main.py": IMPORTS + textwrap.dedent(code), **(others or {})}
-        write(folder, files | ({"settled.py": SETTLED} if settled else {}))
+        write(folder, files | ({"setup_te.py": SETUP} if with_setup else {}))
         report = audit([folder], start, end)
     assert not report.errors
     return report

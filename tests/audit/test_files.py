@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from te_compat._src.audit import parsing, source
+from te_compat._src.audit.files import parsing, source
 from te_compat._src.audit.project import audit
 from tests.audit.helpers import write
 

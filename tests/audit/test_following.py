@@ -4,7 +4,7 @@ import textwrap
 
 import pytest
 
-from te_compat._src.audit.releases import describe
+from te_compat._src.audit.api.releases import describe
 from tests.audit.helpers import flagged, left_alone, report_of, unchecked
 
 MAKE = "make = attention.SequenceDescriptor.from_segment_ids_and_pos\n"

@@ -11,8 +11,10 @@ from pathlib import Path
 import pytest
 
 from matrix import api_facts
-from te_compat._src.audit import api, modules
+from te_compat._src.audit.api import facts
+from te_compat._src.audit.interpreter import modules
 from te_compat._src.audit.project import audit
+from te_compat._src.audit.rules import RULES
 from te_compat._src.testing.releases import BY_VERSION
 from tests import raw_te
 from tests.environment import current
@@ -23,22 +25,22 @@ MODULES = ("jax", "jax.attention", "jax.sharding", "jax.flax", "jax.flax.transfo
 @pytest.fixture
 def release():
     version = current.release.public
-    if version not in api.VERSIONS:
+    if version not in facts.VERSIONS:
         pytest.skip(
             f"{version} is not in the audit's data: add it to te_compat/_src/testing/releases.py"
         )
-    return api.Release(api.VERSIONS.index(version))
+    return facts.Release(facts.VERSIONS.index(version))
 
 
 def test_the_data_has_every_release_of_the_matrix():
-    assert tuple(BY_VERSION) == api.VERSIONS, "run: nox -s api"
+    assert tuple(BY_VERSION) == facts.VERSIONS, "run: nox -s api"
 
 
 @pytest.mark.te
 def test_the_data_is_that_of_this_wheel(release):
     facts = api_facts.read(Path(raw_te.module().__file__).parents[2])
-    stored = {key: fact for key in api._NAMES if (fact := release.fact(key))}
-    assert stored == {key: api.Fact(**fields) for key, fields in facts.items()}, "run: nox -s api"
+    stored = {key: fact for key in facts._NAMES if (fact := release.fact(key))}
+    assert stored == {key: facts.Fact(**fields) for key, fields in facts.items()}, "run: nox -s api"
 
 
 def verdicts(folder, code, version):
@@ -51,31 +53,31 @@ def verdicts(folder, code, version):
 
 def generated_uses():
     """Each name that the modules ever had, called as each release wants, and a little wrongly."""
-    chance, releases = random.Random(0), list(map(api.Release, range(len(api.VERSIONS))))
+    rng, releases = random.Random(0), list(map(facts.Release, range(len(facts.VERSIONS))))
     for module in MODULES:
-        for name in (x for x in api.names_in(module) if x[0] != "_"):
-            spellings = {(name, ())}
+        for name in (x for x in facts.names_in(module) if x[0] != "_"):
+            forms = {(name, ())}
             for release in releases:
                 key, fact = f"{module}:{name}", release.fact(f"{module}:{name}")
                 if fact and fact.kind == "alias" and not fact.deprecated:
                     key, fact = fact.of, release.fact(fact.of)
                 if fact and ":" in key:
-                    spellings.add((name, tuple(fact.parameters or ())))
-                    for member in api.names_in(key):
+                    forms.add((name, tuple(fact.parameters or ())))
+                    for member in facts.names_in(key):
                         found = release.fact(f"{key}.{member}")
                         if found and (found.kind == "member" or member.startswith("from_")):
                             parameters = tuple(found.parameters or ())
-                            spellings.add((f"{name}.{member}", parameters))
-            for path, parameters in sorted(spellings):
+                            forms.add((f"{name}.{member}", parameters))
+            for path, parameters in sorted(forms):
                 yield module, path, None
                 for _ in range(4 if parameters else 0):
-                    yield module, path, arguments_for(parameters, chance)
+                    yield module, path, arguments_for(parameters, rng)
 
 
-def arguments_for(parameters, chance):
+def arguments_for(parameters, rng):
     named = [x for x in parameters if x[0] != "*"]
-    count = chance.choice([0, chance.randint(0, len(named) + 1)])
-    kept = [x for x in named[count:] if chance.random() < (0.2 if "=" in x else 0.97)]
+    count = rng.choice([0, rng.randint(0, len(named) + 1)])
+    kept = [x for x in named[count:] if rng.random() < (0.2 if "=" in x else 0.97)]
     kept += [x for x in named[count:] if x == "segment_pos=None" and x not in kept]
     return ["x"] * count + [x.partition("=")[0] + "=x" for x in kept]
 
@@ -94,7 +96,9 @@ def test_generated_imports_and_calls_fail_where_the_real_signatures_refuse_them(
             exec(start + binding, {"x": 0, "signature": inspect.signature})
         except (ImportError, AttributeError, TypeError):
             refused.add(number)
-    (trace,) = modules.walk(ast.parse("\n".join(lines)), lambda _: [], set(), 1 << release.index)
+    (trace,) = modules.walk(
+        ast.parse("\n".join(lines)), lambda _: [], set(), list(RULES.values()), 1 << release.index
+    )
     flagged = {site.line for site in trace.failed}
     assert [lines[number - 1] for number in sorted(flagged ^ refused)] == []
     assert 100 < len(refused) < len(lines) - 100

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from te_compat._src.audit.api.releases import describe
 from te_compat._src.audit.project import audit
-from te_compat._src.audit.releases import describe
 from te_compat._src.audit.rules import RULES
 from tests.audit.helpers import flagged, left_alone, report_of, unchecked, write
 
@@ -63,9 +63,9 @@ def test_flagged(case):
     rule, code, upgrade, first_broken, works_on, edit = case
     # The table is written for the releases up to 2.21, and stays true as more are added.
     start, end = (*upgrade, None, None)[:2]
-    finding = flagged(code, rule, first_broken, start, end or "2.21", settled=case in CASES)
+    finding = flagged(code, rule, first_broken, start, end or "2.21", with_setup=case in CASES)
     known = finding.works_on[: [*finding.works_on, "2.21.0"].index("2.21.0") + 1]
-    assert describe(known) == works_on and edit in finding.edit
+    assert describe(known) == works_on and edit in finding.suggestion
 
 
 @pytest.mark.parametrize(
@@ -98,7 +98,7 @@ def test_without_from_a_use_is_judged_from_where_its_file_first_imports():
 
 def test_a_call_that_fails_does_not_take_the_guard_with_it():
     code = f"with sharding.global_shard_guard(te.MeshResource(tpsp_resource=a)): step()\n{fused()}"
-    flagged(code, "unknown-argument", "2.7.0", "2.7", "2.9", settled=False)
+    flagged(code, "unknown-argument", "2.7.0", "2.7", "2.9", with_setup=False)
 
 
 def test_with_from_a_use_that_is_too_new_is_flagged():
@@ -126,9 +126,9 @@ def test_an_erased_guard_is_unchecked_where_only_a_mesh_needs_it():
 )
 def test_any_audited_file_may_set_the_variable(name, content):
     _, code, upgrade, *_ = WHOLE_TREE[1]
-    left_alone(code, *upgrade, settled=False, others={name: content})
+    left_alone(code, *upgrade, with_setup=False, others={name: content})
     comment = {name: "# " + content.replace("\n", "\n# ")}
-    flagged(code, "fused-default", "2.10.0", *upgrade, settled=False, others=comment)
+    flagged(code, "fused-default", "2.10.0", *upgrade, with_setup=False, others=comment)
 
 
 def test_a_guard_may_be_in_the_part_of_a_package_that_was_not_audited(tmp_path):

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from matrix import ROOT
-from te_compat._src.audit.api import VERSIONS
+from te_compat._src.audit.api.facts import VERSIONS
 from te_compat._src.cli import main
 from tests.audit.helpers import write
 

@@ -12,13 +12,13 @@ def test_only_unknown_releases_are_missing():
 
 def test_changed_signatures_are_listed(tmp_path):
     for name, text in {
-        "old": "def f(a, b=1): ...\nclass Layer:\n  fused: bool = False\ndef _private(): ...",
-        "new": "def f(a, b=1, *, c): ...\nclass Layer:\n  fused: bool = True",
+        "old": "def f(a, b=1): ...\nclass Layer(Module):\n  fused: bool = False\ndef _g(): ...",
+        "new": "def f(a, b=1, *, c): ...\nclass Layer(Module):\n  fused: bool = True",
     }.items():
         (tmp_path / name / "transformer_engine/jax").mkdir(parents=True)
         (tmp_path / name / "transformer_engine/jax/attention.py").write_text(text)
     assert new_releases.changes(tmp_path / "old", tmp_path / "new") == [
         "+attention.py: f(c)",
-        "-attention.py: Layer.fused: bool = False",
-        "+attention.py: Layer.fused: bool = True",
+        "-attention.py: Layer(fused=False)",
+        "+attention.py: Layer(fused=True)",
     ]

@@ -1,6 +1,10 @@
 """The upgrade audit. It imports neither JAX nor TransformerEngine and runs nothing that it reads.
 
-`discovery` lists the files and `source` parses them. `statements` and `expressions` walk a file
-as each release would run it, and `calls` judges what it asks of the release against `api`.
-`findings` compares those walks, and `formats` prints the result. `project` drives all of it.
+- `api` knows what each release of TransformerEngine offers.
+- `files` finds and parses the user's files.
+- `interpreter` walks a file as each release would run it, and records a trace.
+- `rules` has one file for each kind of finding.
+- `findings` compares the traces, `project` does so for a whole tree, and `report` prints them.
+
+Each imports only from those above it in this list.
 """

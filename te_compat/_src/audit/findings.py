@@ -5,18 +5,19 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from te_compat._src.audit import api, changes, releases
-from te_compat._src.audit.report import Finding, Report
-from te_compat._src.audit.rules import RULES, Case
-from te_compat._src.audit.source import Site, Source
-from te_compat._src.audit.trace import UNCHECKED, Binding, Note, Trace
+from te_compat._src.audit.api import facts, releases
+from te_compat._src.audit.files.source import Site, Source
+from te_compat._src.audit.interpreter.trace import UNCHECKED, Binding, Note, Trace
+from te_compat._src.audit.report.result import Finding, Report
+from te_compat._src.audit.rules import RULES
+from te_compat._src.audit.rules.base import Case, Change
 
 _ELSEWHERE = "the rest of its package was not audited"
-_SETTLED_BY_THE_TREE = ("missing-guard", "fused-default")
+_JUDGED_ACROSS_FILES = ("missing-guard", "fused-default")
 
 
 @dataclass(frozen=True)
-class Question:
+class Upgrade:
     """What the user asked, and what holds for all the audited files together."""
 
     start: int | None
@@ -36,10 +37,10 @@ class _Occurrence(NamedTuple):
 
 class FileVerdict:
     def __init__(
-        self, source: Source, traces: list[Trace], question: Question, is_whole: bool
+        self, source: Source, traces: list[Trace], upgrade: Upgrade, is_whole: bool
     ) -> None:
         """`is_whole` is false if the file's package has files outside the audit."""
-        self._source, self._traces, self._question = source, traces, question
+        self._source, self._traces, self._upgrade = source, traces, upgrade
         self._is_whole = is_whole
         self._passed: defaultdict[Site, int] = defaultdict(int)
         self._failed: defaultdict[Site, int] = defaultdict(int)
@@ -52,8 +53,8 @@ class FileVerdict:
                 self._failed[site] |= trace.releases
                 self._failed_lines[site.line] |= trace.releases
             for note in trace.notes:
-                settled = question.guarded if note.rule == "missing-guard" else 0
-                self._notes[self._weighed(note)] |= trace.releases & ~settled
+                guarded = upgrade.guarded if note.rule == "missing-guard" else 0
+                self._notes[self._with_doubt(note)] |= trace.releases & ~guarded
         self._importable = sum(trace.releases for trace in traces if trace.imports)
 
         self.broken = sum(trace.releases for trace in traces if trace.refuses)
@@ -63,14 +64,14 @@ class FileVerdict:
                 self._failed_lines[note.site.line] |= affected
                 self.broken |= 0 if source.silences(note.site, note.rule) else affected
 
-    def _weighed(self, note: Note) -> Note:
-        if note.rule in _SETTLED_BY_THE_TREE and not self._is_whole:
+    def _with_doubt(self, note: Note) -> Note:
+        if note.rule in _JUDGED_ACROSS_FILES and not self._is_whole:
             return note._replace(doubt=note.doubt or _ELSEWHERE)
         return note
 
-    def _asked(self, site: Site) -> int:
+    def _releases_to_check(self, site: Site) -> int:
         """The releases of the upgrade. Without ``--from``, it starts where this use first ran."""
-        start, within = self._question.start, releases.until(self._question.end)
+        start, within = self._upgrade.start, releases.until(self._upgrade.end)
         if start is not None:
             return releases.since(start) & within
         works = self._passed[site] & ~self._failed[site] & within
@@ -86,17 +87,22 @@ class FileVerdict:
             for call, binding in trace.bindings.items():
                 calls[call].append((trace.releases, binding))
         for (site, _), bindings in calls.items():
-            first = releases.oldest(sum(among for among, _ in bindings) & self._asked(site))
-            found: defaultdict[changes.Change, int] = defaultdict(int)
+            first = releases.oldest(
+                sum(among for among, _ in bindings) & self._releases_to_check(site)
+            )
+            found: defaultdict[tuple[str, Change], int] = defaultdict(int)
             for old in (binding for among, binding in bindings if among & first):
                 for among, new in bindings:
-                    for change in changes.between(old, new):
-                        found[change._replace(doubt=change.doubt or new.doubt)] |= among
-                for change, affected in found.items():
-                    if change.subject.removeprefix("$") not in self._question.variables:
-                        note = Note(site, change.rule, old.key, change.subject, change.doubt)
+                    for rule in RULES.values():
+                        for change in rule.compare(old, new):
+                            found[rule.id, change._replace(doubt=change.doubt or new.doubt)] |= (
+                                among
+                            )
+                for (rule_id, change), affected in found.items():
+                    if change.subject.removeprefix("$") not in self._upgrade.variables:
+                        note = Note(site, rule_id, old.key, change.subject, change.doubt)
                         yield _Occurrence(
-                            self._weighed(note), affected, change.before, change.after
+                            self._with_doubt(note), affected, change.before, change.after
                         )
 
     def add_to(self, report: Report) -> None:
@@ -104,14 +110,14 @@ class FileVerdict:
         merged: dict[tuple[Note, str], _Occurrence] = {}
         for occurrence in self._occurrences():
             note = occurrence.note
-            if occurrence.releases & self._asked(note.site):
-                identity = note._replace(key=api.short_name(note.key)), occurrence.before
+            if occurrence.releases & self._releases_to_check(note.site):
+                identity = note._replace(key=facts.short_name(note.key)), occurrence.before
                 known = merged.get(identity, occurrence)
                 merged[identity] = known._replace(releases=known.releases | occurrence.releases)
         groups: defaultdict[tuple[Note, int], list[_Occurrence]] = defaultdict(list)
         for (note, _), occurrence in sorted(merged.items()):
             is_listed = note.rule.endswith(("-argument", "-default"))
-            first = releases.oldest(occurrence.releases & self._asked(note.site))
+            first = releases.oldest(occurrence.releases & self._releases_to_check(note.site))
             groups[note._replace(subject="") if is_listed else note, first].append(occurrence)
         certain = {(note.site, note.rule) for note, _ in groups if not note.doubt}
         for (note, first), group in groups.items():
@@ -127,10 +133,10 @@ class FileVerdict:
         note, affected = group[0].note, 0
         site, place = note.site, self._source.place(note.site)
         if note.rule == UNCHECKED:
-            return report.unchecked.append((place, f"{api.short_name(note.key)}: {note.subject}"))
+            return report.unchecked.append((place, f"{facts.short_name(note.key)}: {note.subject}"))
         for occurrence in group:
             affected |= occurrence.releases
-        rule, release = RULES[note.rule], api.Release(first.bit_length() - 1)
+        rule, release = RULES[note.rule], facts.Release(first.bit_length() - 1)
         case = Case(
             note.key,
             [occurrence.note.subject for occurrence in group],
@@ -147,7 +153,9 @@ class FileVerdict:
         works = self._passed[site] & ~affected
         for line in range(site.line, site.last_line + 1):
             works &= ~self._failed_lines.get(line, 0)
-        works_on, edit = releases.versions(works), rule.edit(case)
+        works_on, suggestion = releases.versions(works), rule.suggestion(case)
         return report.findings.append(
-            Finding(place, note.rule, rule.severity, message, edit, works_on, release.version())
+            Finding(
+                place, note.rule, rule.severity, message, suggestion, works_on, release.version()
+            )
         )

@@ -10,22 +10,16 @@ from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from te_compat._src.audit import (
-    api,
-    discovery,
-    modules,
-    parsing,
-    releases,
-    relevance,
-    source,
-    syntax,
-)
-from te_compat._src.audit.findings import FileVerdict, Question
-from te_compat._src.audit.layout import Layout
-from te_compat._src.audit.parsing import UnreadableError
-from te_compat._src.audit.report import Report
-from te_compat._src.audit.rules import SEVERITIES
-from te_compat._src.audit.trace import Trace
+from te_compat._src.audit.api import facts, releases
+from te_compat._src.audit.files import discovery, parsing, source
+from te_compat._src.audit.files.imports import ImportGraph
+from te_compat._src.audit.files.parsing import UnreadableError
+from te_compat._src.audit.findings import FileVerdict, Upgrade
+from te_compat._src.audit.interpreter import modules, relevance, syntax
+from te_compat._src.audit.interpreter.trace import Trace
+from te_compat._src.audit.report.result import Report
+from te_compat._src.audit.rules import RULES
+from te_compat._src.audit.rules.base import SEVERITIES
 from te_compat.errors import ArgumentError
 
 _SETS_VARIABLE = re.compile(
@@ -37,14 +31,14 @@ _MOST_WALKS = 4
 
 def audit(paths: Sequence[str], start: str | None = None, end: str | None = None) -> Report:
     first = None if start is None else releases.oldest(releases.named(start))
-    last = releases.newest(api.EVERY_RELEASE if end is None else releases.named(end))
+    last = releases.newest(facts.EVERY_RELEASE if end is None else releases.named(end))
     if first is not None and first > last:
         raise ArgumentError(f"--from {start} is later than --to {end}. Swap them")
     report = Report(releases.versions(first)[0] if first else None, releases.versions(last)[0])
     listing = discovery.discover(paths)
     report.errors += ((path.as_posix(), cause) for path, cause in listing.errors)
     project = _Project(report, listing.code)
-    with _room_for_trees():
+    with _tuned_for_syntax_trees():
         project.read()
         project.walk()
 
@@ -57,11 +51,11 @@ def audit(paths: Sequence[str], start: str | None = None, end: str | None = None
         with contextlib.suppress(UnreadableError):
             if b"NVTE_" in (content := source.read_bytes(path)):
                 variables.update(name.decode() for name in _SETS_VARIABLE.findall(content))
-    question = Question(first, last, guarded, frozenset(variables))
+    upgrade = Upgrade(first, last, guarded, frozenset(variables))
 
-    runs_on = api.EVERY_RELEASE
+    runs_on = facts.EVERY_RELEASE
     for path, found in project.traces.items():
-        verdict = FileVerdict(project.sources[path], found, question, project.layout.is_whole(path))
+        verdict = FileVerdict(project.sources[path], found, upgrade, project.imports.is_whole(path))
         verdict.add_to(report)
         runs_on &= ~verdict.broken
         report.files_using_te += any(trace.passed or trace.failed for trace in found)
@@ -73,8 +67,8 @@ def audit(paths: Sequence[str], start: str | None = None, end: str | None = None
 
 
 @contextlib.contextmanager
-def _room_for_trees() -> Iterator[None]:
-    """The walk recurses as deep as the code nests, and the collector would rescan every tree."""
+def _tuned_for_syntax_trees() -> Iterator[None]:
+    """Allow recursion as deep as code nests, and stop the garbage collector rescanning trees."""
     limit, was_collecting = sys.getrecursionlimit(), gc.isenabled()
     sys.setrecursionlimit(max(limit, 15 * parsing.MAX_NESTING))
     gc.disable()
@@ -92,7 +86,7 @@ class _Project:
     def __init__(self, report: Report, paths: list[Path]) -> None:
         self._report = report
         self._given = {Path(os.path.abspath(path)): path for path in paths}
-        self.layout = Layout(self._given)
+        self.imports = ImportGraph(self._given)
         self.sources: dict[Path, source.Source] = {}
         self.traces: dict[Path, list[Trace]] = {}
         self._texts: dict[Path, str] = {}
@@ -105,7 +99,7 @@ class _Project:
                 self._report.files += 1
                 self._report.errors += ((given.as_posix(), cause) for cause in read.errors)
                 self._texts[path] = read.text
-                self.layout.add_imports(path, syntax.imported_modules(read.tree))
+                self.imports.add_imports(path, syntax.imported_modules(read.tree))
                 if relevance.mentions_te(read.text):
                     self.sources[path] = read
 
@@ -134,9 +128,9 @@ class _Project:
                     self.sources[path] = source.read(self._given[path])
                 tree = self.sources[path].tree
                 parsing.check_nesting(tree)
-                idle = relevance.idle_functions(tree, self._exported)
+                unrelated = relevance.unrelated_functions(tree, self._exported)
                 neighbours = functools.cache(functools.partial(self._imported, path))
-                self.traces[path] = modules.walk(tree, neighbours, idle)
+                self.traces[path] = modules.walk(tree, neighbours, unrelated, list(RULES.values()))
                 for user in self._users(path):
                     if user not in waiting and walks[user] < _MOST_WALKS:
                         queue.append(user)
@@ -147,9 +141,9 @@ class _Project:
         exported = {name for trace in self.traces[path] for name in trace.exports}
         self._exported |= exported
         words = ("import *", *exported)
-        importers = self.layout.importers(path) if exported else []
+        importers = self.imports.importers(path) if exported else []
         return [x for x in importers if any(word in self._texts.get(x, "") for word in words)]
 
     def _imported(self, importer: Path, dotted: str) -> list[Trace]:
-        path = self.layout.resolve(importer, dotted)
+        path = self.imports.resolve(importer, dotted)
         return self.traces.get(path, []) if path else []

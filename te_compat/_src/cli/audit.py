@@ -30,8 +30,8 @@ def add_to(commands: Any) -> None:
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    from te_compat._src.audit.formats import FORMATS
     from te_compat._src.audit.project import audit
+    from te_compat._src.audit.report.formats import FORMATS
 
     report = audit(arguments.paths, arguments.start, arguments.end)
     output.show(FORMATS[arguments.format](report))

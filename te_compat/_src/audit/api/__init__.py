@@ -1,0 +1,1 @@
+"""What each release of TransformerEngine offers, and how that changed between releases."""

@@ -1,0 +1,133 @@
+"""What each release's ``transformer_engine.jax`` offers. ``python -m matrix.api`` writes the data.
+
+A key is a module (``jax.attention``), a name in one (``jax.attention:QKVLayout``), a member of a
+class (``jax.attention:QKVLayout.T3HD``) or an environment variable (``$NVTE_FUSED_ATTN``).
+"""
+
+import functools
+import json
+from collections.abc import Iterator
+from importlib import resources
+from typing import Any, NamedTuple
+
+_DATA = json.loads(resources.files(__package__).joinpath("facts.json").read_bytes())
+_NAMES: dict[str, dict[str, dict[str, Any] | None]] = _DATA["names"]
+
+VERSIONS: tuple[str, ...] = tuple(_DATA["releases"])
+"""The known releases, oldest first. A set of releases is an integer with one bit for each."""
+EVERY_RELEASE = (1 << len(VERSIONS)) - 1
+
+
+class Fact(NamedTuple):
+    """What one name is on one release."""
+
+    kind: str
+    """module, function, method, class, layer, enum, member, value, variable or alias."""
+    of: str = ""
+    """The key that an alias stands for."""
+    parameters: list[str] | None = None
+    """As Python writes them, without annotations or ``self``. None if unknown."""
+    bases: list[str] | None = None
+    open: bool = False
+    """True for a class that inherits members from outside TransformerEngine."""
+    all: list[str] | None = None
+    default: str = ""
+    deprecated: bool = False
+    deprecated_arguments: list[str] | None = None
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _history(key: str) -> tuple[tuple[int, Fact | None], ...]:
+    """Each state of a name, with the releases in that state."""
+    changes = {VERSIONS[0]: None} | _NAMES.get(key, {})
+    starts = [1 << VERSIONS.index(version) for version in changes]
+    ends = [*starts[1:], EVERY_RELEASE + 1]
+    return tuple(
+        (end - start, Fact(**fields) if fields else None)
+        for start, end, fields in zip(starts, ends, changes.values(), strict=True)
+    )
+
+
+def having(key: str) -> int:
+    """The releases that have this key."""
+    return sum(releases for releases, fact in _history(key) if fact)
+
+
+def short_name(key: str) -> str:
+    if key.startswith("$"):
+        return key[1:]
+    return key.partition(":")[2].removesuffix(".__call__") or f"transformer_engine.{key}"
+
+
+@functools.cache
+def names_in(owner: str) -> list[str]:
+    """Every name that a module or class has had."""
+    prefix = owner + ("." if ":" in owner else ":")
+    names = (key.removeprefix(prefix) for key in _NAMES if key.startswith(prefix))
+    return [name for name in names if "." not in name]
+
+
+class Release:
+    """One release's API.
+
+    `alike` holds the releases that would have given the same answer to every question so far. One
+    walk of a file then serves for all of them.
+    """
+
+    def __init__(self, index: int) -> None:
+        self.index, self.alike, self.questions = index, EVERY_RELEASE, 0
+
+    def is_among(self, releases: int) -> bool:
+        self.questions += 1
+        answer = bool(releases >> self.index & 1)
+        self.alike &= releases if answer else ~releases
+        return answer
+
+    def version(self) -> str:
+        self.is_among(1 << self.index)
+        return VERSIONS[self.index]
+
+    def fact(self, key: str) -> Fact | None:
+        return next(fact for releases, fact in _history(key) if self.is_among(releases))
+
+    def earlier_facts(self, key: str) -> list[Fact]:
+        """What the key was on earlier releases, the newest first."""
+        history = reversed(_history(key))
+        return [fact for releases, fact in history if fact and releases < 1 << self.index]
+
+    def member(self, key: str, name: str) -> str | None:
+        """The key of an attribute of a module or class, inherited ones included."""
+        return next((found for found in self.places(key, name) if self.fact(found)), None)
+
+    def places(self, key: str, name: str) -> Iterator[str]:
+        """The keys that an attribute could have, in the order in which Python looks."""
+        if ":" not in key:
+            yield f"{key}:{name}"
+        yield f"{key}.{name}"
+        fact = self.fact(key)
+        for base in (fact and fact.bases) or ():
+            yield from self.places(base, name)
+
+    def exports(self, module: str) -> list[str]:
+        """What ``import *`` takes."""
+        fact = self.fact(module)
+        if fact and fact.all is not None:
+            return fact.all
+        return [x for x in names_in(module) if x[0] != "_" and self.fact(f"{module}:{x}")]
+
+    def enum_members(self, key: str) -> tuple[str, ...]:
+        return tuple(x for x in names_in(key) if self.fact(f"{key}.{x}") == Fact("member"))
+
+    def homes(self, name: str) -> list[str]:
+        """The modules that define this name."""
+        keys = (key for key in _NAMES if key.endswith(f":{name}"))
+        return [
+            key.partition(":")[0]
+            for key in keys
+            if (fact := self.fact(key)) and fact.kind not in ("alias", "value")
+        ]
+
+
+@functools.cache
+def ever_exported(module: str) -> set[str]:
+    return {name for index in range(len(VERSIONS)) for name in Release(index).exports(module)}

@@ -1,0 +1,67 @@
+"""Sets of releases: reading them from the command line, and writing them for people."""
+
+import itertools
+
+from packaging.version import InvalidVersion, Version
+
+from te_compat._src.audit.api.facts import EVERY_RELEASE, VERSIONS
+from te_compat.errors import ArgumentError
+
+
+def named(text: str) -> int:
+    """The releases that a version means: ``2.14`` is 2.14.0 and 2.14.1."""
+    try:
+        version = Version(text)
+    except InvalidVersion:
+        raise ArgumentError(f"{text!r} is not a version. Write one such as 2.12") from None
+    if version.is_prerelease:
+        raise ArgumentError(
+            f"{text} is a development build, which may have the signatures of "
+            f"{version.base_version} or of an earlier release. Name a release instead"
+        )
+    size = max(len(version.release), 2)
+    found = sum(
+        1 << index
+        for index, known in enumerate(VERSIONS)
+        if Version(known).release[:size] == version.release
+    )
+    if not found:
+        raise ArgumentError(
+            f"{text} is not a release that this te-compat knows. Upgrade te-compat for a newer "
+            f"one, or choose from {', '.join(VERSIONS)}"
+        )
+    return found
+
+
+def starting_at(version: str) -> int:
+    """This version and every later release."""
+    return since(named(version))
+
+
+def oldest(releases: int) -> int:
+    return releases & -releases
+
+
+def newest(releases: int) -> int:
+    return 1 << releases.bit_length() >> 1
+
+
+def since(releases: int) -> int:
+    """The oldest of these, and every later release."""
+    return EVERY_RELEASE & -oldest(releases)
+
+
+def until(releases: int) -> int:
+    """The newest of these, and every earlier release."""
+    return (1 << releases.bit_length()) - 1
+
+
+def versions(releases: int) -> list[str]:
+    return [version for index, version in enumerate(VERSIONS) if releases >> index & 1]
+
+
+def describe(listed: list[str]) -> str:
+    """Releases in words, with consecutive ones as a range: ``2.1.0 to 2.11.0, 2.14.0``."""
+    runs = [list(run) for inside, run in itertools.groupby(VERSIONS, listed.__contains__) if inside]
+    spans = (run[0] if len(run) == 1 else f"{run[0]} to {run[-1]}" for run in runs)
+    return ", ".join(spans) or "no known release"

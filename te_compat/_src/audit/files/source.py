@@ -1,0 +1,138 @@
+"""One file, read and parsed: where a node stands in it, and what its comments silence."""
+
+import ast
+import bisect
+import contextlib
+import functools
+import io
+import re
+import stat
+import tokenize
+from dataclasses import dataclass, field
+from importlib.util import decode_source
+from pathlib import Path
+from typing import NamedTuple
+
+from te_compat._src.audit.files import notebook, parsing
+from te_compat._src.audit.files.parsing import UnreadableError
+
+MAX_MIB = 5
+MAX_NOTEBOOK_MIB = 100  # Most of a notebook is output.
+_SILENCER = re.compile(r"#\s*te[-_]compat:\s*ignore(?:\s*\[([^\]]*)\]|(?![\w\[-]|\s*\[))")
+
+
+class Site(NamedTuple):
+    """Where a node stands, as `ast` counts. The cells of a notebook follow each other."""
+
+    line: int
+    offset: int
+    last_line: int
+    last_offset: int
+
+    @classmethod
+    def of(cls, node: ast.expr | ast.stmt | ast.alias) -> "Site":
+        return cls(node.lineno, node.col_offset, node.end_lineno or 0, node.end_col_offset or 0)
+
+
+class Place(NamedTuple):
+    """Where a node stands, as an editor counts."""
+
+    path: str
+    cell: int | None
+    line: int
+    column: int
+
+
+@dataclass
+class Source:
+    path: Path
+    text: str
+    tree: ast.Module
+    cells: list[tuple[int, int]] = field(default_factory=list)
+    """For each code cell of a notebook, the lines before it and its number."""
+    errors: list[str] = field(default_factory=list)
+    """Cells that could not be parsed."""
+
+    @functools.cached_property
+    def _lines(self) -> list[str]:
+        return self.text.split("\n")
+
+    def place(self, site: Site) -> Place:
+        column = len(self._lines[site.line - 1].encode()[: site.offset].decode(errors="ignore")) + 1
+        if not self.cells:
+            return Place(self.path.as_posix(), None, site.line, column)
+        before, cell = self.cells[bisect.bisect_left(self.cells, (site.line, 0)) - 1]
+        return Place(self.path.as_posix(), cell, site.line - before, column)
+
+    @functools.cached_property
+    def silencers(self) -> dict[int, set[str]]:
+        """For each line with an ignore comment, the rules that it names. An empty set means all."""
+        found: dict[int, set[str]] = {}
+        if not _SILENCER.search(self.text):
+            return found
+        # Indentation means nothing to a comment, and that of a notebook's cells may disagree.
+        flush = io.StringIO("\n".join(line.lstrip() for line in self._lines))
+        with contextlib.suppress(tokenize.TokenError, SyntaxError):
+            for token in tokenize.generate_tokens(flush.readline):
+                if token.type == tokenize.COMMENT and (match := _SILENCER.search(token.string)):
+                    found[token.start[0]] = set((match[1] or "").replace(",", " ").split())
+        return found
+
+    @functools.cached_property
+    def _import_starts(self) -> dict[int, int]:
+        imports = (x for x in ast.walk(self.tree) if isinstance(x, ast.ImportFrom))
+        return {alias.lineno: node.lineno for node in imports for alias in node.names}
+
+    def silences(self, site: Site, rule: str) -> bool:
+        if not self.silencers:
+            return False
+        lines = {*range(site.line, site.last_line + 1), self._import_starts.get(site.line, 0)}
+        named = [self.silencers[line] for line in lines & self.silencers.keys()]
+        return any(not rules or rule in rules for rules in named)
+
+
+def read_bytes(path: Path, limit_mib: int = MAX_MIB) -> bytes:
+    try:
+        status = path.stat()
+        if stat.S_ISREG(status.st_mode) and status.st_size <= limit_mib << 20:
+            return path.read_bytes()
+    except OSError as error:
+        raise UnreadableError(f"cannot be read: {error.strerror}") from None
+    if stat.S_ISREG(status.st_mode):
+        raise UnreadableError(f"is larger than the limit of {limit_mib} MiB; split it")
+    raise UnreadableError("is not a regular file")
+
+
+def read(path: Path) -> Source:
+    if path.suffix.lower() == ".ipynb":
+        return _read_notebook(path)
+    content = read_bytes(path)
+    try:
+        # Python looks for a coding line after it has unified the line ends.
+        text = decode_source(re.sub(rb"\r\n?", b"\n", content))
+    except (SyntaxError, UnicodeError, LookupError) as error:
+        raise UnreadableError(
+            f"cannot be decoded: {error}; save it as UTF-8, or name its encoding in a coding line"
+        ) from None
+    try:
+        return Source(path, text, parsing.parse(text))
+    except SyntaxError as error:
+        raise UnreadableError(parsing.explain(error)) from None
+
+
+def _read_notebook(path: Path) -> Source:
+    source = Source(path, "", ast.Module([], []))
+    lines: list[str] = []
+    for number, text in notebook.code_cells(read_bytes(path, MAX_NOTEBOOK_MIB)):
+        try:
+            statements, cell_lines = notebook.parse_cell(text)
+        except (SyntaxError, UnreadableError) as error:
+            cause = parsing.explain(error) if isinstance(error, SyntaxError) else error
+            source.errors.append(f"cell {number} {cause}")
+            continue
+        if cell_lines:
+            source.cells.append((len(lines), number))
+            source.tree.body += (ast.increment_lineno(node, len(lines)) for node in statements)
+            lines += cell_lines
+    source.text = "\n".join(lines)
+    return source

@@ -1,0 +1,125 @@
+"""Imports from TransformerEngine, and the attributes of what they give."""
+
+from te_compat._src.audit.api import facts
+from te_compat._src.audit.files.source import Site
+from te_compat._src.audit.interpreter.trace import Note, Recorder
+from te_compat._src.audit.interpreter.values import (
+    RELEASE_DEPENDENT,
+    UNKNOWN,
+    Constant,
+    External,
+    Instance,
+    LayerMethod,
+    Symbol,
+    Value,
+)
+
+PACKAGE = "transformer_engine"
+LAYER_METHODS = ("apply", "init", "init_with_output", "lazy_init", "bind", "clone", "copy")
+
+
+def module_key(dotted: str) -> str | None:
+    """None outside the JAX side."""
+    return dotted[len(PACKAGE) + 1 :] if f"{dotted}.".startswith(f"{PACKAGE}.jax.") else None
+
+
+def import_module(run: Recorder, site: Site, dotted: str) -> Value:
+    key = module_key(dotted)
+    if key is None:
+        return External(dotted)
+    if not run.release.fact(key):
+        return run.raises("ModuleNotFoundError", Note(site, "missing-module", key))
+    run.passes(site)
+    return Symbol(key)
+
+
+def of_package(run: Recorder, site: Site, name: str) -> Value:
+    """An attribute of the top-level package."""
+    if name == "__version__":
+        return Constant(run.release.version(), depends_on_release=True)
+    return import_module(run, site, f"{PACKAGE}.{name}")
+
+
+def has(run: Recorder, owner: Symbol | Instance, name: str) -> bool | None:
+    """None if the data cannot tell."""
+    release = run.release
+    if release.member(owner.key, name):
+        return True
+    fact = release.fact(owner.key)
+    if name == "__version__":
+        return False
+    if not fact or name.startswith("__"):
+        return None
+    if isinstance(owner, Symbol) and fact.kind in ("module", "enum", "class") and not fact.open:
+        return None if name.startswith("_") and fact.kind != "module" else False
+    # An instance may be of a subclass, or have been given the attribute when it was made.
+    if isinstance(owner, Instance) and (fact.kind == "class" or name in _parameter_names(fact)):
+        return None
+    return False if any(map(facts.having, release.places(owner.key, name))) else None
+
+
+def _parameter_names(fact: facts.Fact) -> list[str]:
+    return [parameter.partition("=")[0] for parameter in fact.parameters or ()]
+
+
+def attribute(
+    run: Recorder,
+    site: Site,
+    owner: Symbol | Instance,
+    name: str,
+    exception: str = "AttributeError",
+) -> Value:
+    key = run.release.member(owner.key, name)
+    if key is None and has(run, owner, name) is False:
+        failed = run.raises(exception, Note(site, "missing-name", owner.key, name))
+        # Only the top-level package has a version. The check that uses it is read as it is meant.
+        return of_package(run, site, name) if name == "__version__" else failed
+    if key is None:
+        return _inherited(run, owner, name)
+    run.passes(site)
+    fact = run.release.fact(key)
+    if fact and fact.kind == "alias":
+        if fact.deprecated:
+            run.note(site, "deprecated-name", key)
+        fact = run.release.fact(key := fact.of)
+    if not fact or fact.kind == "value":
+        return UNKNOWN
+    if fact.kind == "member":
+        return Instance(owner.key)
+    if isinstance(owner, Instance):
+        return Symbol(key, made_with=owner.made_with)
+    return Symbol(key, wants_self=fact.kind == "method")
+
+
+def _inherited(run: Recorder, owner: Symbol | Instance, name: str) -> Value:
+    """What Python and flax give to every class."""
+    fact = run.release.fact(owner.key)
+    if isinstance(owner, Instance):
+        is_layer = fact is not None and fact.kind == "layer"
+        return LayerMethod(owner, name) if is_layer and name in LAYER_METHODS else UNKNOWN
+    if name in ("__dataclass_fields__", "_fields") and fact and fact.parameters:
+        return Constant(
+            tuple(x for x in _parameter_names(fact) if x != "*"), depends_on_release=True
+        )
+    if name == "__members__" and fact and fact.kind == "enum":
+        return Constant(run.release.enum_members(owner.key), depends_on_release=True)
+    if name in ("__code__", "__annotations__", "__kwdefaults__", "__dict__"):
+        return RELEASE_DEPENDENT
+    return Symbol(owner.key) if name == "__init__" else UNKNOWN
+
+
+def parameters(run: Recorder, function: Symbol) -> tuple[str, ...] | None:
+    """As `inspect.signature` names them."""
+    fact = run.release.fact(function.key)
+    if not fact or fact.parameters is None:
+        return None
+    return tuple(name.lstrip("*") for name in _parameter_names(fact) if name != "*")
+
+
+def set_variable(run: Recorder, site: Site, name: Value) -> None:
+    """The code sets the environment variable of this name."""
+    if isinstance(name, Constant) and facts.having(key := f"${name.value}"):
+        run.trace.variables.add(name.value)
+        run.passes(site)
+        for hook in run.hooks:
+            hook.on_variable(run, site, key)

@@ -1,0 +1,136 @@
+"""A report as text, JSON or GitHub annotations. Whatever comes from the user's files is escaped."""
+
+import json
+from collections import Counter
+from collections.abc import Callable, Iterator
+
+from te_compat._src.audit.api import releases
+from te_compat._src.audit.files.source import Place
+from te_compat._src.audit.report.result import Finding, Report
+from te_compat._src.audit.rules.base import SEVERITIES
+from te_compat._src.text import printable
+
+JSON_VERSION = 1
+_HEADINGS = {"silent": "Silently changes results", "raises": "Raises", "deprecated": "Deprecated"}
+
+
+def as_json(report: Report) -> str:
+    findings = [
+        {
+            **finding.place._asdict(),
+            "rule": finding.rule,
+            "severity": finding.severity,
+            "message": finding.message,
+            "edit": finding.suggestion,
+            "works_on": finding.works_on,
+            "first_broken": finding.first_broken,
+        }
+        for finding in report.findings
+    ]
+    document = {
+        "version": JSON_VERSION,
+        "from": report.start,
+        "to": report.end,
+        "files": report.files,
+        "runs_on": report.runs_on,
+        "findings": findings,
+        "unchecked": [{**place._asdict(), "message": text} for place, text in report.unchecked],
+        "errors": [{"path": path, "message": cause} for path, cause in report.errors],
+    }
+    return json.dumps(document, indent=2)
+
+
+def as_text(report: Report) -> str:
+    sections = {heading: list[str]() for heading in _HEADINGS.values()}
+    for finding in report.findings:
+        first, *rest = _sentences(finding)
+        sections[_HEADINGS[finding.severity]] += [
+            f"{_where(finding.place)}: [{finding.rule}] {first}",
+            *(f"    {sentence}" for sentence in rest),
+        ]
+    sections["Unchecked"] = [f"{_where(place)}: {text}." for place, text in report.unchecked]
+    sections["Could not check"] = [f"{_path(path)}: {cause}." for path, cause in report.errors]
+    blocks = [[f"{heading}:", *lines] for heading, lines in sections.items() if lines]
+    blocks.append(list(_summary(report)))
+    return "\n\n".join("\n".join(map(printable, block)) for block in blocks)
+
+
+def as_github(report: Report) -> str:
+    lines = [
+        _annotation(
+            "warning" if finding.severity == "deprecated" else "error",
+            finding.place,
+            f"{finding.rule} ({finding.severity})",
+            *_sentences(finding),
+        )
+        for finding in report.findings
+    ]
+    lines += (_annotation("notice", place, "unchecked", text) for place, text in report.unchecked)
+    lines += (
+        _annotation("error", Place(path, None, 1, 1), "could not check", f"{path}: {cause}")
+        for path, cause in report.errors
+    )
+    return "\n".join([*lines, *_summary(report)])
+
+
+FORMATS: dict[str, Callable[[Report], str]] = {
+    "text": as_text,
+    "json": as_json,
+    "github": as_github,
+}
+
+
+def _sentences(finding: Finding) -> list[str]:
+    works, breaks = "Works", "breaks"
+    if finding.severity == "deprecated":
+        works, breaks = "Works without that", "deprecated"
+    return [
+        f"{finding.message}.",
+        f"{works} on {releases.describe(finding.works_on)}; {breaks} at {finding.first_broken}.",
+        f"Edit: {finding.suggestion}",
+    ]
+
+
+def _path(path: str) -> str:
+    """GitHub's runner takes any line that starts with ``::`` for a command."""
+    return f"./{path}" if path.lstrip().startswith("::") else path
+
+
+def _where(place: Place) -> str:
+    cell = "" if place.cell is None else f":cell {place.cell}"
+    return f"{_path(place.path)}{cell}:{place.line}:{place.column}"
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
+def _summary(report: Report) -> Iterator[str]:
+    counts = Counter(finding.severity for finding in report.findings)
+    kinds = ", ".join(f"{counts[kind]} {kind}" for kind in SEVERITIES if counts[kind])
+    start = f"from {report.start}" if report.start else "up"
+    yield (
+        f"{_count(len(report.findings), 'finding')}{f' ({kinds})' if kinds else ''} {start} to "
+        f"TransformerEngine {report.end}, {len(report.unchecked)} unchecked. "
+        f"Read {_count(report.files, 'file')}, {report.files_using_te} using its JAX side."
+    )
+    if report.files:
+        subject = "What could be checked" if report.unchecked or report.errors else "The whole tree"
+        yield f"{subject} runs on {releases.describe(report.runs_on)}."
+
+
+def _annotation(level: str, place: Place, title: str, *lines: str) -> str:
+    # GitHub shows a notebook as its JSON, in which the line of a cell means nothing.
+    position = {"line": place.line, "col": place.column} if place.cell is None else {}
+    if place.cell is not None:
+        lines = (f"Cell {place.cell}, line {place.line}:", *lines)
+    fields = {"file": place.path, **position, "title": f"te-compat: {title}"}
+    named = (
+        f"{name}={_escaped(str(value)).replace(':', '%3A').replace(',', '%2C')}"
+        for name, value in fields.items()
+    )
+    return f"::{level} {','.join(named)}::{'%0A'.join(map(_escaped, lines))}"
+
+
+def _escaped(text: str) -> str:
+    return printable(text.replace("%", "%25").replace("\r", "%0D").replace("\n", "%0A"))

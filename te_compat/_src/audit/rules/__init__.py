@@ -1,0 +1,45 @@
+"""The rules, one file each. A new rule is a file here, a line below and a row in docs/audit.md."""
+
+from te_compat._src.audit.rules.base import Rule
+from te_compat._src.audit.rules.changed_default import ChangedDefault
+from te_compat._src.audit.rules.deprecated_argument import DeprecatedArgument
+from te_compat._src.audit.rules.deprecated_name import DeprecatedName
+from te_compat._src.audit.rules.erased_guard import ErasedGuard
+from te_compat._src.audit.rules.extra_positional import ExtraPositional
+from te_compat._src.audit.rules.fused_default import FusedDefault
+from te_compat._src.audit.rules.ignored_variable import IgnoredVariable
+from te_compat._src.audit.rules.layer_dtype_given import LayerDtypeGiven
+from te_compat._src.audit.rules.layer_dtype_omitted import LayerDtypeOmitted
+from te_compat._src.audit.rules.mask_argument import MaskArgument
+from te_compat._src.audit.rules.missing_argument import MissingArgument
+from te_compat._src.audit.rules.missing_guard import MissingGuard
+from te_compat._src.audit.rules.missing_module import MissingModule
+from te_compat._src.audit.rules.missing_name import MissingName
+from te_compat._src.audit.rules.repeated_argument import RepeatedArgument
+from te_compat._src.audit.rules.segment_pos_none import SegmentPosNone
+from te_compat._src.audit.rules.shifted_argument import ShiftedArgument
+from te_compat._src.audit.rules.unknown_argument import UnknownArgument
+
+RULES: dict[str, Rule] = {
+    rule.id: rule
+    for rule in (
+        ChangedDefault(),
+        ShiftedArgument(),
+        FusedDefault(),
+        LayerDtypeOmitted(),
+        MissingModule(),
+        MissingName(),
+        UnknownArgument(),
+        MissingArgument(),
+        RepeatedArgument(),
+        ExtraPositional(),
+        SegmentPosNone(),
+        MissingGuard(),
+        ErasedGuard(),
+        DeprecatedName(),
+        DeprecatedArgument(),
+        MaskArgument(),
+        LayerDtypeGiven(),
+        IgnoredVariable(),
+    )
+}

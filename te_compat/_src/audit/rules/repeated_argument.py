@@ -1,0 +1,14 @@
+"""An argument arrives both by position and by keyword."""
+
+from te_compat._src.audit.rules.base import Case, Rule
+
+
+class RepeatedArgument(Rule):
+    id = "repeated-argument"
+    severity = "raises"
+
+    def message(self, case: Case) -> str:
+        return f"{case.name} gets {case.listed} both by position and by keyword"
+
+    def suggestion(self, case: Case) -> str:
+        return "Pass the arguments by keyword."
