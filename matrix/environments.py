@@ -11,7 +11,7 @@ from matrix import ROOT
 CACHE = ROOT / ".nox" / "shared"
 # TransformerEngine's Python imports pydantic. The wheel is installed without its dependencies,
 # because those are its CUDA libraries. The decoder example needs tqdm, and flax brings its optax.
-_FOR_TESTS = ("pytest", "packaging", "pydantic", "tqdm")
+_FOR_TESTS = ("pytest", "hypothesis", "packaging", "tokenize-rt", "tomli", "pydantic", "tqdm")
 
 
 def _pip_install(python, *arguments):

@@ -1,8 +1,11 @@
 """Chooses the kernel that the TransformerEngine tests run on. One suite serves every choice."""
 
+import functools
 import os
+import warnings
 from pathlib import Path
 
+import hypothesis
 import pytest
 from packaging.version import Version
 
@@ -10,7 +13,22 @@ from packaging.version import Version
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 pytest.register_assert_rewrite("tests.checks", "tests.gaps")
 
-_NEEDS = {"te": ("real", "modelled"), "modelled": ("modelled",), "gpu": ("real",)}
+hypothesis.settings.register_profile(
+    "quick",
+    derandomize=True,
+    database=None,
+    max_examples=25,
+    deadline=None,  # An example may have to wait for a compilation.
+    suppress_health_check=[hypothesis.HealthCheck.too_slow],
+)
+hypothesis.settings.load_profile("quick")
+
+_KERNELS_FOR_MARKER = {
+    "te": ("real", "modelled"),
+    "modelled": ("modelled",),
+    "gpu": ("real",),
+    "ranks": ("real",),
+}
 
 
 def pytest_addoption(parser):
@@ -27,6 +45,16 @@ def pytest_addoption(parser):
     )
     parser.addoption("--modelled-rocm", action="store_true", help="report ROCm's kernel backends")
     parser.addoption("--results", type=Path, help="write this run's support record to a JSON file")
+    parser.addoption(
+        "--represented-by",
+        metavar="RELEASE",
+        help="for the support record of a partial run: the release that runs the whole suite",
+    )
+    parser.addoption(
+        "--strict-jax",
+        action="store_true",
+        help="make JAX refuse implicit promotion of ranks and dtypes",
+    )
 
 
 def pytest_configure(config):
@@ -48,6 +76,9 @@ def pytest_configure(config):
     import jax
 
     jax.config.update("jax_default_matmul_precision", "highest")
+    if config.getoption("--strict-jax"):
+        jax.config.update("jax_numpy_rank_promotion", "raise")
+        jax.config.update("jax_numpy_dtype_promotion", "strict")
     if kernel != "real":
         jax.config.update("jax_platforms", "cpu")
         jax.config.update("jax_disable_most_optimizations", True)  # The suite's time is compiling.
@@ -56,19 +87,30 @@ def pytest_configure(config):
         config.pluginmanager.register(results.Recorder(path))
 
 
-def _left_out():
-    """The markers of the tests that cannot run here."""
+@functools.cache
+def _nnx_imports():
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            import flax.nnx  # noqa: F401
+    except ImportError:
+        return False
+    return True
+
+
+def _can_run(marker):
     from tests.environment import current
 
-    markers = [marker for marker, kernels in _NEEDS.items() if current.kernel not in kernels]
-    return markers + ["benchmarks"] * (Version(current.jax) < Version("0.11"))
+    if marker == "benchmarks":
+        return Version(current.jax) >= Version("0.11")
+    if marker == "nnx":
+        return _nnx_imports()
+    return current.kernel in _KERNELS_FOR_MARKER.get(marker, [current.kernel])
 
 
 def pytest_collection_modifyitems(config, items):
-    left_out = _left_out()
-
     def can_run(item):
-        return not any(marker.name in left_out for marker in item.iter_markers())
+        return all(_can_run(marker.name) for marker in item.iter_markers())
 
     config.hook.pytest_deselected(items=[item for item in items if not can_run(item)])
     items[:] = filter(can_run, items)
@@ -77,7 +119,8 @@ def pytest_collection_modifyitems(config, items):
 def pytest_terminal_summary(terminalreporter):
     from tests.environment import current
 
-    terminalreporter.write_line(f"Ran on {current}. Not run here: tests marked {_left_out()}.")
+    left_out = [name for name in [*_KERNELS_FOR_MARKER, "benchmarks", "nnx"] if not _can_run(name)]
+    terminalreporter.write_line(f"Ran on {current}. Not run here: tests marked {left_out}.")
 
 
 @pytest.fixture(params=["xla", pytest.param("te", marks=pytest.mark.te)])

@@ -20,6 +20,8 @@ class Recorder:
         record = dataclasses.asdict(current) | {
             "release": str(current.release),
             "version": str(current.version),
+            "selection": session.config.getoption("markexpr"),
+            "represented_by": session.config.getoption("--represented-by"),
             "passed": exitstatus == 0,
             "features": dict(sorted(self.features.items())),
         }
