@@ -38,9 +38,9 @@ def test_the_data_has_every_release_of_the_matrix():
 
 @pytest.mark.te
 def test_the_data_is_that_of_this_wheel(release):
-    facts = api_facts.read(Path(raw_te.module().__file__).parents[2])
+    read = api_facts.read(Path(raw_te.module().__file__).parents[2])
     stored = {key: fact for key in facts._NAMES if (fact := release.fact(key))}
-    assert stored == {key: facts.Fact(**fields) for key, fields in facts.items()}, "run: nox -s api"
+    assert stored == {key: facts.Fact(**fields) for key, fields in read.items()}, "run: nox -s api"
 
 
 def verdicts(folder, code, version):
