@@ -2,6 +2,8 @@
 
 The names in ``__all__`` and `te_compat.flax.DotProductAttention` are public, and every other name
 is private. They load on first use, so importing this package imports neither JAX nor TE.
+
+PYTEST_DONT_REWRITE: ``te-compat run`` imports this package before pytest starts.
 """
 
 from importlib import import_module as _import_module

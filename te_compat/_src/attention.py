@@ -1,20 +1,17 @@
-"""`fused_attention`: normalise, validate, dispatch."""
+"""`fused_attention`: read the arguments into a `Call`, choose an implementation, and run it."""
 
+from dataclasses import replace
 from typing import Any, Literal
 
 import jax
 from jax.typing import ArrayLike
 
-from te_compat._src.arguments import context as _spreading
-from te_compat._src.arguments import operands as _arguments
-from te_compat._src.arguments import scalars
-from te_compat._src.call import Operands
-from te_compat._src.context_parallel import ContextParallel, _read_context_parallel
-from te_compat._src.jax_ext import versions as _jax
-from te_compat._src.segments.lengths import Lengths
-from te_compat._src.segments.sources import Source, read_source
-from te_compat._src.te import attention as engine
-from te_compat._src.xla import attention as portable
+from te_compat._src.arguments.read import read_call
+from te_compat._src.call import Call, Operands
+from te_compat._src.context_parallel import ContextParallel
+from te_compat._src.jax_ext import meshes
+from te_compat._src.segments.sources import Source
+from te_compat._src.xla import attention as xla
 
 
 def fused_attention(
@@ -75,71 +72,42 @@ def fused_attention(
         UnsupportedError: TransformerEngine, cuDNN or the GPU cannot compute this call right.
         ArgumentError: An argument has the wrong type, shape or value.
     """
-    return _named_attention(**locals(), checkpoint_name="context")  # TransformerEngine's name.
-
-
-def _named_attention(
-    query: Any,
-    key: Any,
-    value: Any,
-    segments: Any,
-    *,
-    max_segments_per_seq: Any,
-    is_causal: Any,
-    causal_alignment: Any,
-    local_window_size: Any,
-    scale: Any,
-    bias: Any,
-    sinks: Any,
-    dropout_rate: Any,
-    dropout_key: Any,
-    context_parallel: Any,
-    implementation: Any,
-    checkpoint_name: str,
-    pad_id: Any = 0,
-) -> jax.Array:
-    """`fused_attention`, with the name under which remat policies find what it keeps."""
-    if implementation is None:
-        implementation = "te" if jax.default_backend() == "gpu" else "xla"
-    scalars.choice("implementation", implementation, "te", "xla")
-    limit = scalars.segment_limit(max_segments_per_seq)
-    pad_id = scalars.integer("pad_id", pad_id)
-    dropout_rate = _arguments.read_dropout_rate(dropout_rate)
-    operands = _arguments.read_operands(query, key, value, bias, sinks, dropout_key, dropout_rate)
-    (batch, q_length), kv_length = operands.query.shape[:2], operands.key.shape[1]
-    spread = _read_context_parallel(context_parallel)
-    order = spread._order if spread else None
-    if spread:
-        _spreading.check(spread, operands)
-    source = None if segments is None else read_source(segments, pad_id, batch, q_length, kv_length)
-    aligned = q_length == kv_length if source is None or spread else source.is_self_attention
-    right_padded = isinstance(source, Lengths) and source.starts is None
-    options = _arguments.read_options(
-        operands,
+    call = read_call(
+        query,
+        key,
+        value,
+        segments,
+        max_segments_per_seq=max_segments_per_seq,
+        pad_id=pad_id,
         is_causal=is_causal,
         causal_alignment=causal_alignment,
         local_window_size=local_window_size,
         scale=scale,
+        bias=bias,
+        sinks=sinks,
         dropout_rate=dropout_rate,
-        checkpoint_name=checkpoint_name,
-        sides_align=aligned,
+        dropout_key=dropout_key,
+        context_parallel=context_parallel,
+        implementation=implementation,
     )
+    return attend(call)
 
-    def attend(arguments: tuple[Operands, Source | None]) -> jax.Array:
-        operands, source = arguments
-        spans = None if source is None else source.spans(pad_id, limit, order)
-        if implementation == "xla":
-            return portable.attend(operands, spans, options, order)
-        return engine.attend(
-            _spreading.sharded(spread, operands) if spread else operands,
-            spans,
-            options,
-            aligned=aligned,
-            right_padded=right_padded,
-            limit=limit,
-            order=order,
-            gathers=spread is not None and spread.strategy == "all_gather",
-        )
 
-    output: jax.Array = _jax.with_auto_axes(attend, (operands, source), like=operands.query)
-    return output
+def attend(call: Call) -> jax.Array:
+    """Run `call`, leaving any explicit mesh axes to the compiler."""
+
+    def run(arrays: tuple[Operands, Source | None]) -> jax.Array:
+        operands, segments = arrays
+        return _dispatch(replace(call, operands=operands, segments=segments))
+
+    return meshes.with_auto_axes(run, (call.operands, call.segments), like=call.operands.query)
+
+
+def _dispatch(call: Call) -> jax.Array:
+    spans = None if call.segments is None else call.segments.spans(call.max_segments, call.order)
+    if call.implementation == "xla":
+        return xla.attend(call.operands, spans, call.options, call.order)
+    # Imported here, so that a change in the JAX internals that it uses cannot break "xla".
+    from te_compat._src.te import attention as te
+
+    return te.attend(call, spans)

@@ -1,35 +1,57 @@
-"""The normalised form of a call, which both implementations take."""
+"""A call of `fused_attention` after its arguments are checked. Both implementations take this."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax
 
+from te_compat._src.context_parallel import ContextParallel
+from te_compat._src.segments.orders import Order
+from te_compat._src.segments.sources import Source
+
 
 class Operands(NamedTuple):
     query: jax.Array
     key: jax.Array
     value: jax.Array
-    bias: jax.Array | None
-    """Rank 4; any axis may be 1."""
-    sinks: jax.Array | None
-    seed: jax.Array | None
+    bias: jax.Array | None = None
+    """Broadcasts to ``[batch, heads, q_length, kv_length]``, and has all four axes."""
+    sinks: jax.Array | None = None
+    seed: jax.Array | None = None
     """``uint32[2]``, present only with dropout."""
 
 
 @dataclass(frozen=True)
 class Options:
-    """What is known at trace time.
+    """The options that are known at trace time.
 
-    A query sees the keys of its document from `left` before its diagonal to `right` after it;
-    None is unbounded. So causal attention is ``right == 0``, however the caller spelled it.
+    A query sees the keys of its document from `left` before its diagonal to `right` after it.
+    None is no bound. So causal attention is ``right == 0``, however the caller asked for it.
     """
 
     left: int | None
     right: int | None
     bottom_right: bool
-    """The diagonal ends at a document's last key. False wherever that changes nothing."""
+    """The diagonal ends at a document's last key. False wherever that makes no difference."""
     scale: float
     dropout_rate: float
     checkpoint_name: str
-    """What remat policies call the arrays that the backward pass needs."""
+    """The name by which remat policies find the residuals."""
+
+
+@dataclass(frozen=True)
+class Call:
+    operands: Operands
+    segments: Source | None
+    """None if one document fills each row."""
+    max_segments: int | None
+    aligned: bool
+    """Every document is known to have as many keys as queries, as in self-attention."""
+    options: Options
+    context_parallel: ContextParallel | None
+    implementation: str
+
+    @property
+    def order(self) -> Order | None:
+        """The order of the tokens under context parallelism."""
+        return self.context_parallel._order if self.context_parallel else None

@@ -1,4 +1,4 @@
-"""`ContextParallel`: how a row is spread over devices. Imports JAX only for JAX input."""
+"""`ContextParallel`: how a row is sharded over devices. Imports JAX only for JAX input."""
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
@@ -58,8 +58,11 @@ class ContextParallel:
         return Order("striped" if self.layout == "thd" else "mirrored", self.size)
 
 
+ContextParallel.__module__ = "te_compat.context_parallel"  # The name that pickles store.
+
+
 def _read_context_parallel(value: Any) -> ContextParallel | None:
-    """The ``context_parallel`` argument of a call; None if it spreads nothing."""
+    """The ``context_parallel`` argument of a call; None if its size is 1."""
     if value is not None and not isinstance(value, ContextParallel):
         raise ArgumentTypeError(
             f"context_parallel must be a ContextParallel(axis, size) or None, not {value!r}."
@@ -83,6 +86,6 @@ def _permuted(permute: Callable[[Any, int], Any], array: Any, seq_dim: Any) -> A
         )
     if isinstance(array, np.ndarray):
         return permute(array, axis % rank)
-    from te_compat._src.jax_ext import versions as _jax
+    from te_compat._src.jax_ext import meshes
 
-    return _jax.with_auto_axes(lambda x: permute(x, axis % rank), array, like=array)
+    return meshes.with_auto_axes(lambda x: permute(x, axis % rank), array, like=array)

@@ -7,11 +7,11 @@ import jax.numpy as jnp
 
 from te_compat._src.arguments import scalars
 from te_compat._src.context_parallel import ContextParallel, _read_context_parallel
-from te_compat._src.jax_ext import versions as _jax
+from te_compat._src.jax_ext import meshes
 from te_compat._src.segments.arrays import Array
 from te_compat._src.segments.ids import read_sides
 from te_compat._src.segments.numbering import renumber
-from te_compat._src.te import descriptor as engine
+from te_compat._src.te import bindings
 from te_compat.errors import ArgumentError
 
 _Pair = tuple[jax.Array, jax.Array]
@@ -40,7 +40,7 @@ def segment_descriptor(
     Documents are renumbered 1, 2, 3 along each row with 0 at padding, the only numbering that
     TransformerEngine (TE) reads right, and positions are always passed.
 
-    This mends the call and the ids, and no more. TE's object carries no limit and no layout, so
+    This repairs the call and the ids, and no more. TE's object carries no limit and no layout, so
     give TE's layer matching ones, and ids sharded like the query. TE's own faults remain, such as
     those of its cross-attention by ids and of its ring attention. A traced bad row becomes all
     padding, unreported: `check_segments` and `fused_attention` are the loud ways.
@@ -68,24 +68,26 @@ def segment_descriptor(
     limit = scalars.segment_limit(max_segments_per_seq)
     pad_id = scalars.integer("pad_id", pad_id)
     packed = scalars.choice("layout", layout, "thd", "bshd") == "thd"
-    spread = _read_context_parallel(context_parallel)
-    if spread and spread.load_balanced and spread.layout != layout:
+    parallel = _read_context_parallel(context_parallel)
+    if parallel and parallel.load_balanced and parallel.layout != layout:
         raise ArgumentError(
-            f"layout is {layout!r}, but context_parallel has the order of {spread.layout!r}, which "
-            "TransformerEngine would misread. Give both one layout; or pass plain ids to "
+            f"layout is {layout!r}, but context_parallel has the order of {parallel.layout!r}, "
+            "which TransformerEngine would misread. Give both one layout; or pass plain ids to "
             "fused_attention, which takes either order."
         )
-    order = spread._order if spread else None
+    order = parallel._order if parallel else None
     sides = read_sides("segment_ids", segment_ids)
     given = None if segment_pos is None else _read_positions(segment_pos, sides)
 
-    def mend(arguments: Any) -> tuple[list[Array], list[Array]]:
+    def renumbered(arguments: Any) -> tuple[list[Array], list[Array]]:
         return renumber(*arguments, pad_id=pad_id, limit=limit, unpacked=not packed, order=order)
 
-    ids, positions = _jax.with_auto_axes(mend, (sides, given), like=(list(sides), list(sides)))
+    ids, positions = meshes.with_auto_axes(
+        renumbered, (sides, given), like=(list(sides), list(sides))
+    )
     ids_pair, positions_pair = _pair(ids, segment_ids), _pair(positions, segment_ids)
-    if engine.is_available():
-        return engine.from_ids(ids_pair, positions_pair, packed=packed)
+    if bindings.has_descriptor():
+        return bindings.descriptor_from_ids(ids_pair, positions_pair, packed=packed)
     unused = (jnp.zeros(0), jnp.zeros(0))
     return _Descriptor(unused, unused, ids_pair, positions_pair)
 
@@ -107,15 +109,15 @@ def _read_positions(segment_pos: Any, sides: tuple[Array, ...]) -> tuple[Array, 
 
 
 def _pair(sides: list[Array], originals: Any) -> _Pair:
-    """JAX arrays for both sides. Ids that were mended on the host get their sharding back."""
+    """JAX arrays for both sides. Ids that were renumbered on the host get their sharding back."""
     originals = originals if isinstance(originals, tuple) else (originals,)
     placed = [
-        jax.device_put(side, original.sharding) if _is_spread(original) else jnp.asarray(side)
+        jax.device_put(side, original.sharding) if _is_sharded(original) else jnp.asarray(side)
         for side, original in zip(sides, originals, strict=True)
     ]
     return placed[0], placed[-1]
 
 
-def _is_spread(array: Any) -> bool:
+def _is_sharded(array: Any) -> bool:
     is_concrete = isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer)
     return is_concrete and len(array.sharding.device_set) > 1

@@ -87,8 +87,10 @@ def attention(
     }
     if "bias" in given:
         shape = given["bias"].shape
-        spread = tuple(axis for axis, n in enumerate((1,) * (4 - len(shape)) + shape) if n == 1)
-        results["bias"] = d_logits.sum(axis=spread).reshape(shape)
+        shared_axes = tuple(
+            axis for axis, n in enumerate((1,) * (4 - len(shape)) + shape) if n == 1
+        )
+        results["bias"] = d_logits.sum(axis=shared_axes).reshape(shape)
     if "sinks" in given:
         results["sinks"] = -(sunk * mean).sum(axis=(0, 2, 3))
     return results

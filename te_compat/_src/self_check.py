@@ -1,12 +1,12 @@
-"""One packed, causal forward and backward pass, held against the oracle."""
+"""One packed, causal forward and backward pass, compared with the reference."""
 
 from typing import Any
 
 import jax
 import numpy as np
 
-from te_compat import fused_attention
 from te_compat._src import reference
+from te_compat._src.attention import fused_attention
 
 TOLERANCE = 0.02  # Of the largest value. Rounding to bfloat16 gives under a third of that.
 

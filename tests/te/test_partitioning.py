@@ -8,7 +8,7 @@ import pytest
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from te_compat._src.jax_ext import partitioning
+from te_compat._src.jax_ext import placement
 from te_compat._src.te import bindings as kernel
 from tests import checks, raw_te
 from tests.checks import Shape
@@ -24,7 +24,7 @@ def test_the_mesh_says_what_the_sharding_says(shape):
         for places in itertools.product(range(3), repeat=3):  # Place 2 leaves that axis unused.
             spec = [tuple(a for a, p in zip(order, places, strict=True) if p == n) for n in (0, 1)]
             given = NamedSharding(mesh, P(*(names or None for names in spec)))
-            found, cuts = partitioning._mesh_of(given, 2)
+            found, cuts = placement.mesh_from_sharding(given, 2)
             assert list(found.devices.flat) == list(mesh.devices.flat)
             same = NamedSharding(found, P(*(names or None for names in cuts)))
             assert same.is_equivalent_to(given, 2), spec

@@ -1,4 +1,4 @@
-"""``vmap`` over the kernel, which has no batching rule for packed input."""
+"""``vmap`` over a partitioned function that has no batching rule of its own."""
 
 from functools import partial
 from typing import Any
@@ -7,44 +7,40 @@ import jax
 import jax.numpy as jnp
 from jax.custom_batching import custom_vmap
 
-from te_compat._src.jax_ext.partitioning import Axes, OnShard, partitioned
-from te_compat._src.te.bindings import Arrays
-from te_compat._src.te.shard import ACROSS_ROWS
+from te_compat._src.jax_ext.partitioning import In, MeshAxes, OnShard, Out, partitioned
 
 
-def run(function: OnShard, axes: Axes, arrays: Arrays) -> Arrays:
-    """`function` under any sharding and any nesting of ``vmap``.
+def run(on_shard: OnShard[In, Out], arrays: In, *, rows_are_independent: bool) -> Out:
+    """Run the function under any sharding and any nesting of ``vmap``.
 
-    A mapped axis is dealt with on the shard, so it can be sharded like the batch.
+    A mapped axis is handled on the shard, so it can be sharded like the batch. If
+    `rows_are_independent`, it is merged into the batch. Otherwise each example has its own call.
     """
 
     @custom_vmap
-    def call(arrays: Arrays) -> Arrays:
-        return partitioned(function, axes, arrays)
+    def call(arrays: In) -> Out:
+        return partitioned(on_shard, arrays)
 
     @call.def_vmap
-    def call_mapped(size: int, batched: Any, arrays: Arrays) -> tuple[Arrays, dict[str, bool]]:
-        arrays = {
-            name: array if batched[0][name] else jnp.broadcast_to(array, (size, *array.shape))
-            for name, array in arrays.items()
-        }
-        label = f"mapped{len(axes['query'])}"
-        wider = {name: (label, *labels) for name, labels in axes.items()}
-        results = run(partial(_mapped, function), wider, arrays)
-        return results, dict.fromkeys(results, True)
+    def call_mapped(size: int, batched: Any, arrays: In) -> tuple[Out, Any]:
+        def broadcast(array: jax.Array, is_mapped: bool) -> jax.Array:
+            return array if is_mapped else jnp.broadcast_to(array, (size, *array.shape))
 
-    return dict(call(arrays))
+        arrays = jax.tree.map(broadcast, arrays, batched[0])
+        label = f"mapped{jax.tree.leaves(arrays)[0].ndim}"
+        labels = jax.tree.map(lambda x: f"{label} {x}", (on_shard.in_labels, on_shard.out_labels))
+        mapped = partial(_merged if rows_are_independent else _one_by_one, on_shard.function)
+        results = run(OnShard(mapped, *labels), arrays, rows_are_independent=rows_are_independent)
+        return results, jax.tree.map(lambda _: True, results)
+
+    return call(arrays)
 
 
-def _mapped(on_shard: OnShard, arrays: Arrays, over: tuple[str, ...]) -> Arrays:
-    """The mapped axis joins the batch if it can; else the kernel runs once for each example."""
+def _merged(function: Any, arrays: Any, ranks: MeshAxes) -> Any:
+    size = len(jax.tree.leaves(arrays)[0])
+    results = function(jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), arrays), ranks)
+    return jax.tree.map(lambda x: x.reshape(size, -1, *x.shape[1:]), results)
 
-    def function(arrays: Arrays) -> Arrays:
-        return on_shard(arrays, over)
 
-    example = {name: jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for name, x in arrays.items()}
-    if ACROSS_ROWS & {*arrays, *jax.eval_shape(function, example)}:
-        return dict(jax.lax.map(function, arrays))
-    size = len(arrays["query"])
-    results = function({name: x.reshape(-1, *x.shape[2:]) for name, x in arrays.items()})
-    return {name: x.reshape(size, -1, *x.shape[1:]) for name, x in results.items()}
+def _one_by_one(function: Any, arrays: Any, ranks: MeshAxes) -> Any:
+    return jax.lax.map(lambda example: function(example, ranks), arrays)

@@ -1,34 +1,36 @@
-"""Running a function in `kernel.neutral_context`, when it is traced and again when it is lowered.
+"""Running a function inside a context manager, both when it is traced and when it is lowered.
 
 TransformerEngine does most of its tracing inside its lowering rules, long after a ``with`` block
 around the call has ended. Only a primitive's own lowering rule can hold a context there.
 """
 
 from collections.abc import Callable
-from typing import Any
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
 
 import jax
 from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import mlir
 
-from te_compat._src.te import bindings as kernel
-from te_compat._src.te.bindings import Arrays
+In = TypeVar("In")
+Out = TypeVar("Out")
+Context = Callable[[], AbstractContextManager[Any]]
 
 _isolated_p = Primitive("te_compat_isolated")
 _isolated_p.multiple_results = True
 
 
-def isolated(function: Callable[[Arrays], Arrays], arrays: Arrays) -> Arrays:
-    """``function(arrays)``. It sees bare shapes and dtypes, with no mesh or varying axes."""
-    shapes = {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in arrays.items()}
-    with kernel.neutral_context():
+def isolated(context: Context, function: Callable[[In], Out], arrays: In) -> Out:
+    """``function(arrays)`` inside ``context()``. It sees shapes and dtypes, but no sharding."""
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), arrays)
+    with context():
         program, results = jax.make_jaxpr(function, return_shape=True)(shapes)
-    flat = _isolated_p.bind(*jax.tree.leaves(arrays), program=program)
-    return dict(jax.tree.unflatten(jax.tree.structure(results), flat))
+    flat = _isolated_p.bind(*jax.tree.leaves(arrays), program=program, context=context)
+    return jax.tree.unflatten(jax.tree.structure(results), flat)
 
 
 @_isolated_p.def_abstract_eval
-def _abstract_eval(*avals: Any, program: Any) -> list[Any]:
+def _abstract_eval(*avals: Any, program: Any, context: Context) -> list[Any]:
     # Under shard_map the results vary as the operands do, and those all vary alike.
     return [
         avals[0].update(shape=x.shape, dtype=x.dtype, weak_type=False) for x in program.out_avals
@@ -36,15 +38,17 @@ def _abstract_eval(*avals: Any, program: Any) -> list[Any]:
 
 
 @_isolated_p.def_impl
-def _run(*arrays: Any, program: Any) -> Any:
+def _run(*arrays: Any, program: Any, context: Context) -> Any:
     with jax.disable_jit(False):
-        return jax.jit(lambda *arrays: _isolated_p.bind(*arrays, program=program))(*arrays)
+        return jax.jit(lambda *arrays: _isolated_p.bind(*arrays, program=program, context=context))(
+            *arrays
+        )
 
 
-def _lower(context: Any, *values: Any, program: Any) -> Any:
-    context = context.replace(avals_in=program.in_avals, avals_out=program.out_avals)
-    with kernel.neutral_context():
-        return mlir.lower_fun(jaxpr_as_fun(program), multiple_results=True)(context, *values)
+def _lower(rule: Any, *values: Any, program: Any, context: Context) -> Any:
+    rule = rule.replace(avals_in=program.in_avals, avals_out=program.out_avals)
+    with context():
+        return mlir.lower_fun(jaxpr_as_fun(program), multiple_results=True)(rule, *values)
 
 
 mlir.register_lowering(_isolated_p, _lower)

@@ -1,19 +1,15 @@
 """What differs between JAX releases, chosen by what the installed one offers."""
 
 import contextlib
-from collections.abc import Callable
 from importlib import import_module
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 from jax.custom_batching import custom_vmap
-from jax.sharding import NamedSharding, PartitionSpec
-
-Tree = TypeVar("Tree")
 
 
-def _find(*places: str) -> Any:
-    """The first of the ``module:name`` that exists, or None."""
+def find(*places: str) -> Any:
+    """The object at the first ``"module:name"`` that exists, or None."""
     for place in places:
         module, name = place.split(":")
         with contextlib.suppress(ImportError, AttributeError):
@@ -21,42 +17,7 @@ def _find(*places: str) -> Any:
     return None
 
 
-enable_x64 = _find("jax:enable_x64", "jax.experimental:enable_x64")
-_typeof = _find("jax:typeof")
-_auto_axes = _find("jax.sharding:auto_axes", "jax.experimental.shard:auto_axes")
-_use_abstract_mesh = _find("jax.sharding:use_abstract_mesh", "jax._src.mesh:use_abstract_mesh")
-_get_abstract_mesh = _find("jax.sharding:get_abstract_mesh")
-_thread_resources = _find("jax._src.mesh:thread_resources")
-
-
-def mesh_of(array: Any) -> Any:
-    """The mesh that `array` lies on, else that of ``jax.set_mesh`` or ``with mesh``, else None."""
-    meshes = []
-    if isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer):
-        meshes.append(getattr(array.sharding, "mesh", None))
-    elif isinstance(array, jax.Array) and _typeof is not None:
-        meshes.append(_typeof(array).sharding.mesh)
-    if _get_abstract_mesh is not None:
-        meshes.append(_get_abstract_mesh())
-    if _thread_resources is not None:
-        meshes.append(_thread_resources.env.physical_mesh)
-    return next((mesh for mesh in meshes if getattr(mesh, "axis_names", ())), None)
-
-
-def is_mapped_over(axis: str) -> bool:
-    """Whether a ``shard_map`` or the like has already cut arrays along this axis."""
-    try:
-        jax.lax.psum(1, axis)
-    except NameError:
-        return False
-    return True
-
-
-def no_abstract_mesh() -> contextlib.AbstractContextManager[Any]:
-    """Hide the mesh of ``jax.set_mesh`` or ``shard_map`` from this thread."""
-    if _use_abstract_mesh is None:
-        return contextlib.nullcontext()
-    return _use_abstract_mesh(jax.sharding.AbstractMesh((), ()))
+enable_x64 = find("jax:enable_x64", "jax.experimental:enable_x64")
 
 
 @custom_vmap
@@ -68,57 +29,3 @@ def barrier(array: jax.Array) -> jax.Array:
 @barrier.def_vmap
 def _barrier_for_all(size: int, batched: Any, array: jax.Array) -> tuple[jax.Array, bool]:
     return barrier(array), batched[0]
-
-
-def vary_together(tree: Tree) -> Tree:
-    """Inside ``shard_map``, make all arrays vary over the same axes.
-
-    A ``custom_vjp`` needs this of its arguments, and the transpose of the cast is the sum that
-    the gradient of a shared bias or of sinks needs.
-    """
-    if _typeof is None:
-        return tree
-
-    def varying(array: Any) -> frozenset[str]:
-        aval = _typeof(array)
-        return frozenset(aval.mat.varying if hasattr(aval, "mat") else getattr(aval, "vma", ()))
-
-    axes = frozenset().union(*map(varying, jax.tree.leaves(tree)))
-
-    def cast(array: Any) -> Any:
-        missing = tuple(sorted(axes - varying(array)))
-        if not missing:
-            return array
-        if hasattr(jax.lax, "pcast"):
-            return jax.lax.pcast(array, missing, to="varying")
-        return jax.lax.pvary(array, missing)  # type: ignore[attr-defined]
-
-    return jax.tree.map(cast, tree)
-
-
-def with_auto_axes(function: Callable[[Tree], Any], tree: Tree, *, like: Any) -> Any:
-    """``function(tree)``, leaving explicit mesh axes to the compiler while it runs.
-
-    `like` has an array for each result, whose sharding that result takes. Leaves of `tree` that
-    are not JAX arrays reach `function` untouched.
-    """
-    if _auto_axes is None or _typeof is None:
-        return function(tree)
-    leaves, structure = jax.tree.flatten(tree)
-    arrays = {at: leaf for at, leaf in enumerate(leaves) if isinstance(leaf, jax.Array)}
-    meshes = [_typeof(array).sharding.mesh for array in arrays.values()]
-    if arrays and _get_abstract_mesh is not None:  # Arrays on no mesh follow the one in context.
-        meshes.append(_get_abstract_mesh())
-    mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
-    if mesh is None:
-        return function(tree)
-
-    def rebuilt(arrays: dict[int, Any]) -> Any:
-        return function(jax.tree.unflatten(structure, (dict(enumerate(leaves)) | arrays).values()))
-
-    def sharding(array: Any) -> NamedSharding:
-        spec = _typeof(array).sharding.spec if isinstance(array, jax.Array) else PartitionSpec()
-        return NamedSharding(mesh, spec)
-
-    shardings = jax.tree.map(sharding, like)
-    return _auto_axes(rebuilt, axes=mesh.explicit_axes, out_sharding=shardings)(arrays)

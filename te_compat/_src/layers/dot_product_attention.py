@@ -8,9 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from te_compat._src.arguments import scalars
-from te_compat._src.attention import _named_attention
+from te_compat._src.arguments.read import read_call
+from te_compat._src.attention import attend
 from te_compat._src.context_parallel import ContextParallel
-from te_compat._src.jax_ext import versions as _jax
+from te_compat._src.jax_ext import meshes
 from te_compat._src.layers import te_fields
 from te_compat._src.segments import masks
 from te_compat._src.segments.arrays import on_host
@@ -20,10 +21,8 @@ try:
     import flax.linen as nn
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
-        "te_compat.flax needs flax. Install it with pip install 'te-compat[flax]'.", name=error.name
+        "te_compat.flax needs flax. Install it with pip install flax.", name=error.name
     ) from error
-
-__all__ = ["DotProductAttention"]
 
 # Where TE's layer keeps learnable sinks. It depends on whether it ran fused; so does a checkpoint.
 _FUSED, _UNFUSED = "_FusedDotProductAttention_0", "_UnfusedDotProductAttention_0"
@@ -144,7 +143,7 @@ class DotProductAttention(nn.Module):
         if self.scale_factor is None and self.head_dim != size:
             raise ArgumentError(
                 f"head_dim is {self.head_dim}, but the query's heads have size {size}, and TE's "
-                "releases differ on which gives the scale. Mend head_dim, or pass scale_factor."
+                "releases differ on which gives the scale. Correct head_dim, or pass scale_factor."
             )
         scale = size**-0.5 if self.scale_factor is None else self.scale_factor
         rate = 0.0 if deterministic else scalars.real("attention_dropout", self.attention_dropout)
@@ -181,15 +180,15 @@ class DotProductAttention(nn.Module):
 def _attend(query: Any, key: Any, value: Any, segments: Any, options: dict[str, Any]) -> jax.Array:
     dense = hasattr(segments, "shape") and (segments.ndim != 2 or segments.dtype == bool)
     if not dense:
-        return _named_attention(query, key, value, segments, **options)
+        return attend(read_call(query, key, value, segments, **options))
     allowed = te_fields.allowed_by(segments, len(query), query.shape[1], key.shape[1])
     if on_host(allowed) and allowed.all():
-        return _named_attention(query, key, value, None, **options)
-    if (spread := options["context_parallel"]) and spread.size > 1:
+        return attend(read_call(query, key, value, None, **options))
+    if (parallel := options["context_parallel"]) and parallel.size > 1:
         raise UnsupportedError(
             feature="context parallelism with a dense mask",
             needs="segment ids or a descriptor: a mask does not show in which order it is",
-            found=str(spread),
+            found=str(parallel),
             mend="Pass segment_descriptor(ids, positions) as sequence_descriptor.",
         )
 
@@ -197,8 +196,8 @@ def _attend(query: Any, key: Any, value: Any, segments: Any, options: dict[str, 
         left, right = options["local_window_size"]
         return masks.documents(allowed, left, right, options["causal_alignment"] == "bottom_right")
 
-    ids, bad = _jax.with_auto_axes(read, allowed, like=((0, 0), 0))
+    ids, bad = meshes.with_auto_axes(read, allowed, like=((0, 0), 0))
     # The limit is for ids. A mask's padding may well be a second document.
     options = options | {"max_segments_per_seq": None}
-    output = _named_attention(query, key, value, ids, **options)
+    output = attend(read_call(query, key, value, ids, **options))
     return output if on_host(bad) else jnp.where(bad[:, None, None, None], jnp.nan, output)

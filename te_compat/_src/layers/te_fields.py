@@ -7,7 +7,7 @@ import numpy as np
 
 from te_compat._src.arguments import scalars
 from te_compat._src.context_parallel import ContextParallel
-from te_compat._src.jax_ext import versions as _jax
+from te_compat._src.jax_ext import meshes
 from te_compat._src.segments.arrays import Array, as_array, namespace
 from te_compat.errors import ArgumentError, ArgumentTypeError
 
@@ -118,7 +118,7 @@ def context_parallel(
     """From TE's three fields. The size is that of the mesh's axis."""
     names = "default", "all_gather", "allgather", "ring"
     is_ring = word("context_parallel_strategy", strategy, *names) == "ring"
-    mesh = _jax.mesh_of(query)
+    mesh = meshes.mesh_of(query)
     if axis and mesh is not None:
         if axis not in mesh.shape:
             raise ArgumentError(

@@ -1,5 +1,5 @@
 """From segment ids to documents, positions, lengths and offsets. Knows nothing of TE.
 
-Every rule is written once and runs on NumPy for concrete ids, where a bad row raises, and on JAX
-for traced ids, where it is flagged.
+Each rule is written once, for both NumPy and JAX. Concrete ids are handled in NumPy, and a bad row
+raises an error. Traced ids are handled in JAX, and a bad row is flagged.
 """

@@ -44,18 +44,21 @@ def columns(array: Array) -> Array:
     return namespace(array).arange(array.shape[1], dtype=np.int32)[None]
 
 
-def settled(array: Array) -> Array:
-    """`array`, computed once. XLA would fuse a scan or a search along the row into its neighbours,
-    where each GPU thread repeats it: up to 40 microseconds for what takes 2."""
+def materialized(array: Array) -> Array:
+    """Keep XLA from fusing the computation of `array` into its consumers.
+
+    A fused scan or search along the row is repeated by every GPU thread. That takes up to 40
+    microseconds, where doing it once takes 2.
+    """
     if on_host(array):
         return array
-    from te_compat._src.jax_ext import versions as _jax
+    from te_compat._src.jax_ext import versions
 
-    return _jax.barrier(array)
+    return versions.barrier(array)
 
 
 def cumsum(array: Array) -> Array:
-    return settled(namespace(array).cumsum(settled(array), axis=1, dtype=np.int32))
+    return materialized(namespace(array).cumsum(materialized(array), axis=1, dtype=np.int32))
 
 
 def cummax(array: Array) -> Array:
@@ -81,8 +84,10 @@ def take(array: Array, index: Array) -> Array:
 
 
 def put(width: int, index: Array, values: Array, *, where: Array, fill: int = 0) -> Array:
-    """New int32 rows that hold `values`, none below `fill`, at `index`. An index past `width` is
-    dropped."""
+    """Scatter `values` to `index` in new int32 rows of `width`, which are filled with `fill`.
+
+    No value may be below `fill`. An index past the row's end is dropped.
+    """
     xp = namespace(index, values, where)
     index = xp.where(where, xp.minimum(index, width), width)
     values = xp.broadcast_to(values, index.shape).astype(np.int32)
@@ -91,8 +96,8 @@ def put(width: int, index: Array, values: Array, *, where: Array, fill: int = 0)
         np.put_along_axis(rows, index.reshape(len(rows), -1), values.reshape(len(rows), -1), axis=1)
         return rows[:, :width]
     # Under vmap the batch stays out of the scatter's indices, so a sharded batch stays sharded.
-    # It is max, not set: --xla_gpu_deterministic_ops rewrites a scatter whose result could depend
-    # on the order of its updates, and the rewritten one puts a dropped index in the next row.
+    # The scatter uses max rather than set. With --xla_gpu_deterministic_ops, XLA rewrites a set
+    # scatter, and the rewritten one writes an index that should be dropped into the next row.
     return sys.modules["jax"].vmap(
         lambda at, row: xp.full(width, fill, np.int32).at[at].max(row, mode="drop")
     )(index, values)

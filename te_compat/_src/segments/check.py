@@ -4,7 +4,7 @@ from typing import Any
 
 from te_compat._src.arguments import scalars
 from te_compat._src.segments.arrays import on_host
-from te_compat._src.segments.faults import bad_rows
+from te_compat._src.segments.bad_rows import find_bad_rows
 from te_compat._src.segments.ids import classify, read_sides
 from te_compat._src.segments.matching import match
 from te_compat._src.segments.runs import find_runs
@@ -41,5 +41,5 @@ def check_segments(
     faults = [fault for side in runs for fault in side.faults(limit)]
     if len(runs) == 2:
         faults += match(runs[0], runs[1], limit).faults()
-    bad_rows(faults)
+    find_bad_rows(faults)
     return max(int(side.count.max()) for side in runs)

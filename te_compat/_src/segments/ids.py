@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from te_compat._src.segments.arrays import Array, as_array, namespace, on_host
-from te_compat._src.segments.faults import Fault
+from te_compat._src.segments.bad_rows import Fault
 from te_compat.errors import ArgumentError, ArgumentTypeError
 
 QUERY_SIDE, KEY_SIDE = " on the query side", " on the key side"
@@ -110,8 +110,8 @@ def _classify(values: Array, pad_id: int, side: str, for_jit: bool) -> Ids:
     return Ids(values, ~padding, faults, side)
 
 
-def _odd_values(values: Array, odd: Array, cause: str, mend: str) -> Fault:
-    return Fault(odd.any(axis=1), lambda row: f"id {values[row][odd[row]][0]} {cause}", mend)
+def _odd_values(values: Array, odd: Array, cause: str, suggestion: str) -> Fault:
+    return Fault(odd.any(axis=1), lambda row: f"id {values[row][odd[row]][0]} {cause}", suggestion)
 
 
 def sort_keys(*sides: Ids) -> list[Array]:

@@ -14,7 +14,7 @@ from te_compat._src.segments.arrays import (
     previous,
     put,
 )
-from te_compat._src.segments.faults import Fault, bad_rows, over_limit, unequal_sides
+from te_compat._src.segments.bad_rows import Fault, find_bad_rows, over_limit, unequal_sides
 from te_compat._src.segments.ids import KEY_SIDE, QUERY_SIDE
 from te_compat._src.segments.orders import Order
 from te_compat._src.segments.runs import slots_for
@@ -37,8 +37,7 @@ class Lengths(NamedTuple):
             for q, kv in filter(None, (self.lengths, self.starts))
         )
 
-    def spans(self, pad_id: int, limit: int | None, order: Order | None) -> Spans:
-        del pad_id  # There are no ids.
+    def spans(self, limit: int | None, order: Order | None) -> Spans:
         xp = namespace(*self.lengths, *(self.starts or ()))
         starts = self.starts or (xp.zeros_like(self.lengths[0]), xp.zeros_like(self.lengths[1]))
         faults = [unequal_sides(self.lengths, starts)] if order else []
@@ -47,7 +46,7 @@ class Lengths(NamedTuple):
         ):
             faults.append(_misplaced(start, length, row_length, side))
             faults += over_limit((length > 0).sum(axis=1), limit, side)
-        bad = bad_rows(faults)
+        bad = find_bad_rows(faults)
 
         used = (self.lengths[0] > 0) & (self.lengths[1] > 0)
         number = cumsum(used)

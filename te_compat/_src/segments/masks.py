@@ -3,7 +3,7 @@
 import numpy as np
 
 from te_compat._src.segments.arrays import Array, columns, cummax, cumsum, namespace, previous
-from te_compat._src.segments.faults import Fault, bad_rows
+from te_compat._src.segments.bad_rows import Fault, find_bad_rows
 from te_compat._src.segments.ids import classify
 from te_compat._src.segments.runs import find_runs
 
@@ -44,5 +44,5 @@ def documents(
         ),
         "Say causality in attn_mask_type and a window in window_size; pass other masks as bias.",
     )
-    bad = bad_rows([fault])
+    bad = find_bad_rows([fault])
     return (xp.where(bad[:, None], 0, q_ids), xp.where(bad[:, None], 0, kv_ids)), bad

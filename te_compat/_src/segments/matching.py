@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from te_compat._src.segments.arrays import Array, columns, cummax, namespace, previous, put, take
-from te_compat._src.segments.faults import Fault
+from te_compat._src.segments.bad_rows import Fault
 from te_compat._src.segments.ids import sort_keys
 from te_compat._src.segments.runs import Runs, slots_for
 

@@ -6,7 +6,7 @@ import operator
 import numpy as np
 
 from te_compat._src.segments.arrays import Array, columns, cumsum, namespace, previous, put, take
-from te_compat._src.segments.faults import Fault, bad_rows
+from te_compat._src.segments.bad_rows import Fault, find_bad_rows
 from te_compat._src.segments.ids import classify, sort_keys
 from te_compat._src.segments.matching import has_repeats, match
 from te_compat._src.segments.orders import Order
@@ -62,7 +62,7 @@ def renumber(
     if ranks is not None:
         numbers = [xp.where(by_runs[:, None], *both) for both in zip(numbers, ranks, strict=True)]
 
-    good = ~bad_rows(faults)[:, None]
+    good = ~find_bad_rows(faults)[:, None]
     numbers = [xp.where(good, number, 0) for number in numbers]
     if positions is not None:
         places = [given.astype(np.int32) for given in positions]

@@ -3,7 +3,7 @@
 import numpy as np
 
 from te_compat._src.segments.arrays import Array, columns, namespace, previous, take
-from te_compat._src.segments.faults import Fault
+from te_compat._src.segments.bad_rows import Fault
 from te_compat._src.segments.runs import Runs
 
 
@@ -22,7 +22,10 @@ def in_order(runs: Runs, positions: Array) -> Array:
 
 
 def reordered(runs: Runs, positions: Array, repeats: Array) -> Fault:
-    """Without context parallelism: a document of a row with `repeats` lies in pieces."""
+    """For calls without context parallelism: rows in which a reordering has split a document.
+
+    `repeats` flags the rows in which an id forms several runs.
+    """
     return Fault(
         repeats & ~in_order(runs, positions),
         lambda _: "its positions show that it was reordered for context parallelism",
@@ -31,7 +34,7 @@ def reordered(runs: Runs, positions: Array, repeats: Array) -> Fault:
 
 
 def misordered(runs: Runs, positions: Array, repeats: Array) -> Fault:
-    """With context parallelism: the restored row is in no order, so it came in another."""
+    """For calls with context parallelism: rows that are still out of order once restored."""
     positions = positions.astype(np.int32)
     jumps = runs.ids.real & ~runs.opens & (positions != previous(positions) + 1)
     return Fault(

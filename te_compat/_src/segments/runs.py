@@ -15,7 +15,7 @@ from te_compat._src.segments.arrays import (
     previous,
     put,
 )
-from te_compat._src.segments.faults import Fault, over_limit
+from te_compat._src.segments.bad_rows import Fault, over_limit
 from te_compat._src.segments.ids import Ids
 
 
@@ -40,8 +40,8 @@ class Runs(NamedTuple):
         """The start and length of a row's first `slots` documents; 0 in unused slots."""
         xp, slot = namespace(self.opens), self.number - 1
         closes = self.ids.real & (following(self.number) != self.number)
-        # One scatter fills in starts and ends: on a GPU each launch counts. They differ along a
-        # new axis, because JAX 0.4 miscompiles a concatenation along sharded tokens.
+        # One scatter fills in both starts and ends, which saves a kernel launch. They are stacked
+        # on a new axis, because JAX 0.4 miscompiles a concatenation along sharded tokens.
         is_end = xp.arange(2, dtype=np.int32)[None, None]
         edges = put(
             2 * slots,
@@ -59,7 +59,7 @@ def find_runs(ids: Ids) -> Runs:
 
 
 def slots_for(count: Array, most: int, limit: int | None) -> int:
-    """How many documents a row gets room for, given that it can hold at `most` so many."""
+    """How many documents to make room for in each row. No row can hold more than `most`."""
     if limit is None and on_host(count):
         # A power of two, so that a stream of batches compiles few programs.
         limit = 1 << max(int(count.max()) - 1, 0).bit_length()

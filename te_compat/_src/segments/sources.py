@@ -1,11 +1,11 @@
-"""The forms in which a caller can describe documents, and the spans that each comes to."""
+"""The forms in which a caller can describe documents, and how each becomes spans."""
 
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from te_compat._src.segments.arrays import Array, as_array, columns, namespace, on_host, take
-from te_compat._src.segments.faults import Fault, bad_rows, unequal_sides
+from te_compat._src.segments.bad_rows import Fault, find_bad_rows, unequal_sides
 from te_compat._src.segments.ids import classify, read_sides
 from te_compat._src.segments.lengths import Lengths, read_lengths
 from te_compat._src.segments.matching import has_repeats, match
@@ -24,17 +24,18 @@ class Segments(NamedTuple):
     sides: tuple[Array, ...]
     positions: Array | None = None
     """The query positions, if the ids came in a descriptor."""
+    pad_id: int = 0
 
     @property
     def is_self_attention(self) -> bool:
         return len(self.sides) == 1
 
-    def spans(self, pad_id: int, limit: int | None, order: Order | None) -> Spans:
-        """In the original order. With `order`, a descriptor comes reordered; plain ids do not."""
+    def spans(self, limit: int | None, order: Order | None) -> Spans:
+        """The spans in the original order. A descriptor comes in `order`, but plain ids do not."""
         sides, positions = self.sides, self.positions
         if order and positions is not None:
             sides, positions = tuple(map(order.restore, sides)), order.restore(positions)
-        runs = [find_runs(ids) for ids in classify(sides, pad_id if positions is None else 0)]
+        runs = [find_runs(ids) for ids in classify(sides, self.pad_id)]
         faults = [fault for side in runs for fault in side.faults(limit)]
         q, kv = runs[0], runs[-1]
         if q is not kv and not order:
@@ -46,7 +47,7 @@ class Segments(NamedTuple):
         if positions is not None:
             check = misordered if order else reordered
             faults.insert(0, check(q, positions, has_repeats(q, *extents)))
-        return Spans(*extents, *extents).without(bad_rows(faults), q.ids.real)
+        return Spans(*extents, *extents).without(find_bad_rows(faults), q.ids.real)
 
 
 def _paired(
@@ -66,7 +67,7 @@ def _paired(
         take(matching.kv_start, partner),
         xp.where(partner >= 0, take(matching.kv_length, partner), 0),
     )
-    return spans.without(bad_rows(faults + matching.faults(crossing)), q.ids.real)
+    return spans.without(find_bad_rows(faults + matching.faults(crossing)), q.ids.real)
 
 
 Source: TypeAlias = Segments | Lengths
@@ -79,7 +80,7 @@ def is_descriptor(value: Any) -> bool:
 def read_source(segments: Any, pad_id: int, batch: int, q_length: int, kv_length: int) -> Source:
     """Check `segments` against the operands' shapes. Concrete arrays come to the host."""
     if not is_descriptor(segments):
-        source = Segments(read_sides("segments", segments))
+        source = Segments(read_sides("segments", segments), pad_id=pad_id)
     elif pad_id > 0:
         raise ArgumentError(
             f"pad_id={pad_id} applies to plain ids; a descriptor pads with 0. "

@@ -8,10 +8,10 @@ from te_compat._src.segments.arrays import (
     Array,
     columns,
     cummax,
+    materialized,
     namespace,
     on_host,
     put,
-    settled,
     take,
 )
 
@@ -27,8 +27,14 @@ class Spans(NamedTuple):
     q_length: Array
     kv_start: Array
     kv_length: Array
-    marks: Array | None = None
-    """``int32[batch, 2]``: the tokens that get NaN. Past the row's end for a good row."""
+    nan_tokens: Array | None = None
+    """``int32[batch, 2]``: the two tokens of a bad row that get NaN. Past the end if it is good."""
+
+    def with_slots(self, slots: int) -> "Spans":
+        """Cut or pad each row to this many slots."""
+        xp, spare = namespace(*self[:4]), max(slots - self.q_length.shape[1], 0)
+        fields = (xp.pad(field[:, :slots], ((0, 0), (0, spare))) for field in self[:4])
+        return Spans._make([*fields, self.nan_tokens])
 
     def only(self, keep: Array) -> "Spans":
         """Empty the slots outside `keep`, and those that lack queries or keys."""
@@ -41,14 +47,14 @@ class Spans(NamedTuple):
     def without(self, bad: Array, real: Array) -> "Spans":
         """Empty the `bad` rows, and mark the first and last of their `real` queries."""
         spans = self.only(~bad[:, None])
-        if on_host(bad):  # Had one been bad, it would have raised.
+        if on_host(bad):  # A concrete bad row has already raised an error.
             return spans
         xp, column, length = namespace(bad), columns(real), real.shape[1]
-        first = settled(xp.where(real, column, length).min(axis=1))
-        last = settled(xp.where(real, column, -1).max(axis=1))
+        first = materialized(xp.where(real, column, length).min(axis=1))
+        last = materialized(xp.where(real, column, -1).max(axis=1))
         # A row without a real token is marked at its two ends.
         ends = xp.stack([first, last], axis=1) % length
-        return spans._replace(marks=xp.where(bad[:, None], ends, length))
+        return spans._replace(nan_tokens=xp.where(bad[:, None], ends, length))
 
     def key_ranges(
         self, q_length: int, left: int | None, right: int | None, bottom_right: bool

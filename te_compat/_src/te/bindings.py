@@ -1,8 +1,9 @@
-"""All that reaches below TransformerEngine's public interface: its two passes, on one shard.
+"""Every call into TransformerEngine: its descriptor, its gate, and its two passes on one shard.
 
-The public ``fused_attn`` partitions by a process-wide guard and the mesh in context, sums bias
-gradients over the guard's axes, gets those of sinks wrong, and hands the kernel int64 under x64. So
-we call the two functions beneath it, and do the partitioning and differentiation ourselves.
+The public ``fused_attn`` is not used. It partitions by a process-wide guard and the mesh in
+context, sums bias gradients over the guard's axes, gets the gradient of sinks wrong, and hands the
+kernel int64 under x64. We call the two functions beneath it, and do the partitioning and the
+differentiation ourselves.
 """
 
 import contextlib
@@ -18,125 +19,201 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from te_compat._src.jax_ext import versions as _jax
-from te_compat._src.te import descriptor, loading, signatures
-from te_compat._src.te.kernel_call import Problem
+from te_compat._src.jax_ext import meshes, versions
+from te_compat._src.segments.spans import Spans
+from te_compat._src.te import loading, signatures
+from te_compat._src.te.buffers import BackwardInputs, Gradients, Inputs, Outputs
+from te_compat._src.te.detect import detect
+from te_compat._src.te.kernel_call import KernelCall
 
-Arrays = dict[str, jax.Array]
-
-
-def takes(parameter: str) -> bool:
-    return signatures.takes(loading.module("cpp_extensions").fused_attn_fwd, parameter)
-
-
-def _takes_native_enums() -> bool:
-    """Up to 2.1 these functions take the extension's enums, which the public ones wrap."""
-    annotations = loading.module("cpp_extensions").fused_attn_fwd.__annotations__
-    return "NVTE_" in str(annotations.get("qkv_layout"))
+_Pair = tuple[Any, Any]
 
 
 def cudnn_version() -> tuple[int, ...]:
     return tuple(loading.module("cpp_extensions.misc").get_cudnn_version())
 
 
+def has_descriptor() -> bool:
+    """``SequenceDescriptor`` came with 2.1."""
+    return detect().status == "ok" and hasattr(loading.module("attention"), "SequenceDescriptor")
+
+
+def descriptor_from_ids(ids: _Pair, positions: _Pair, *, packed: bool) -> Any:
+    return signatures.call(
+        loading.module("attention").SequenceDescriptor.from_segment_ids_and_pos,
+        segment_ids=ids,
+        segment_pos=positions,
+        # 2.12 and 2.13 require these, but read them only to derive missing positions.
+        is_thd=packed,
+        is_segment_ids_reordered=False,
+    )
+
+
 @contextlib.contextmanager
 def neutral_context() -> Iterator[None]:
-    """Hide the caller's mesh, axis rules and x64 from TransformerEngine.
+    """Hide the caller's mesh, axis rules and x64 setting from TransformerEngine.
 
-    All three belong to the thread. The guard does not, so it is neither set nor read.
+    All three belong to the thread. The guard belongs to the process, so it is left alone.
     """
     import flax.linen  # A dependency of TransformerEngine's JAX side.
 
     with contextlib.ExitStack() as stack:
-        stack.enter_context(_jax.enable_x64(False))
-        stack.enter_context(_jax.no_abstract_mesh())
+        stack.enter_context(versions.enable_x64(False))
+        stack.enter_context(meshes.no_abstract_mesh())
         if loading.module("sharding").get_all_mesh_axes():
             with warnings.catch_warnings():
-                # The caller is inside `with mesh:`, and has had JAX's notice about that.
+                # The caller is inside `with mesh:`, and has already had JAX's notice about that.
                 warnings.filterwarnings("ignore", "`with mesh:`", DeprecationWarning)
                 stack.enter_context(jax.sharding.Mesh(np.empty((), object), ()))
-        # Without any rule, TransformerEngine warns about sinks and turns to the guard.
+        # If there is no rule at all, TransformerEngine warns about sinks and asks the guard.
         stack.enter_context(flax.linen.logical_axis_rules([("te_compat", None)]))
         yield
 
 
+def has_kernel(call: KernelCall) -> bool:
+    """Whether this release can express `call`, and its gate finds a fused kernel for it."""
+    te = loading.module("attention")
+    gate = te.is_fused_attn_kernel_available
+    if (
+        call.mask_name not in te.AttnMaskType.__members__
+        or (call.window and not _takes("window_size"))
+        or (call.has_sinks and not _takes("softmax_offset"))
+        or (call.qk_dim != call.v_dim and not signatures.takes(gate, "head_dim_v"))
+    ):
+        return False
+    bias = {
+        "bias_batch": 1,
+        "bias_heads": call.heads,
+        "bias_seqlen_q": call.q_length,
+        "bias_seqlen_kv": call.kv_length,
+    }
+    accepted = signatures.call(
+        gate,
+        batch_size=call.batch,
+        max_segments_per_seq=call.slots,
+        q_dtype=call.dtype,
+        kv_dtype=call.dtype,
+        q_num_heads=call.heads,
+        kv_num_heads=call.kv_heads,
+        q_max_seqlen=call.q_length,
+        kv_max_seqlen=call.kv_length,
+        head_dim=call.qk_dim,
+        head_dim_qk=call.qk_dim,
+        head_dim_v=call.v_dim,
+        **(bias if call.has_bias else {}),
+        **_shared_arguments(call),
+    )
+    return bool(accepted)
+
+
+def forward(call: KernelCall, inputs: Inputs) -> Outputs:
+    """The log-sum-exp and the random state come in the shapes that the release declares."""
+    seed = unused_words((2,)) if inputs.seeds is None else inputs.seeds[0, 0]
+    function = loading.module("cpp_extensions").fused_attn_fwd
+    return Outputs(*signatures.call(function, seed=seed, **_pass_arguments(call, inputs))[:3])
+
+
+def backward(call: KernelCall, arrays: BackwardInputs) -> Gradients:
+    """The gradients of query, key, value and any bias.
+
+    The kernel is told nothing of sinks. These gradients need only the log-sum-exp, which includes
+    them, and TransformerEngine's backward pass would read the bias buffer in their place.
+    """
+    (query, key, value), bias, *_ = signatures.call(
+        loading.module("cpp_extensions").fused_attn_bwd,
+        softmax_aux=arrays.outputs.lse,
+        rng_state=arrays.outputs.rng_state,
+        output=arrays.outputs.output,
+        doutput=arrays.cotangent,
+        **_pass_arguments(replace(call, has_sinks=False), arrays.inputs._replace(sinks=None)),
+    )
+    return Gradients(query, key, value, bias if call.has_bias else None)
+
+
+def packed_lse_shape(call: KernelCall) -> tuple[int, ...]:
+    """The shape that the release declares for the log-sum-exp of one packed row."""
+    shape: Any = jax.ShapeDtypeStruct
+    inputs = Inputs(
+        shape((1, call.q_length, call.heads, call.qk_dim), call.dtype),
+        shape((1, call.kv_length, call.kv_heads, call.qk_dim), call.dtype),
+        shape((1, call.kv_length, call.kv_heads, call.v_dim), call.dtype),
+        spans=Spans(*[shape((1, 2), jnp.int32)] * 4),
+    )
+    with neutral_context():
+        return jax.eval_shape(partial(forward, replace(call, has_sinks=False)), inputs).lse.shape
+
+
 def unused_words(shape: tuple[int, ...]) -> jax.Array:
-    """Random state for a call without dropout. XLA would launch a kernel to fill in zeros."""
+    """A random state for a call without dropout. Zeros would cost XLA a kernel to fill in."""
     return jnp.asarray(np.arange(math.prod(shape), 0, -1, dtype=np.uint32).reshape(shape))
 
 
-def forward(problem: Problem, arrays: Arrays) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """The output, the softmax's statistics and the random state, each as the release shapes it."""
-    function = loading.module("cpp_extensions").fused_attn_fwd
-    seed = arrays.get("seed", unused_words((2,)))
-    output, stats, state, *_ = signatures.call(function, seed=seed, **_arguments(problem, arrays))
-    return output, stats, state
+def _takes(parameter: str) -> bool:
+    return signatures.takes(loading.module("cpp_extensions").fused_attn_fwd, parameter)
 
 
-def stats_shape(problem: Problem) -> tuple[int, ...]:
-    """The shape that the release declares for the statistics of one packed row."""
-    shapes = {
-        "query": (problem.q_length, problem.heads, problem.qk_dim),
-        "key": (problem.kv_length, problem.kv_heads, problem.qk_dim),
-        "value": (problem.kv_length, problem.kv_heads, problem.v_dim),
+def _takes_native_enums() -> bool:
+    """Up to 2.1 the two passes take the extension's enums, which the public ones wrap."""
+    annotations = loading.module("cpp_extensions").fused_attn_fwd.__annotations__
+    return "NVTE_" in str(annotations.get("qkv_layout"))
+
+
+def _shared_arguments(call: KernelCall) -> dict[str, Any]:
+    """The keyword arguments that the gate and both passes take."""
+    te = loading.module("attention")
+    arguments = {
+        "attn_bias_type": te.AttnBiasType["POST_SCALE_BIAS" if call.has_bias else "NO_BIAS"],
+        "attn_mask_type": te.AttnMaskType[call.mask_name],
+        "qkv_layout": te.QKVLayout["THD_THD_THD" if call.packed else "BSHD_BSHD_BSHD"],
+        "dropout_probability": call.options.dropout_rate,
+        "is_training": call.backward or call.keeps_lse or call.options.dropout_rate > 0,
+        "window_size": call.window,
     }
-    arrays = {name: jax.ShapeDtypeStruct((1, *x), problem.dtype) for name, x in shapes.items()}
-    arrays |= dict.fromkeys(("q_start", "q_length"), jax.ShapeDtypeStruct((1, 2), jnp.int32))
-    with neutral_context():
-        return jax.eval_shape(partial(forward, replace(problem, has_sinks=False)), arrays)[1].shape
+    if hasattr(te, "AttnSoftmaxType"):
+        name = "LEARNABLE_SOFTMAX" if call.has_sinks else "VANILLA_SOFTMAX"
+        arguments["softmax_type"] = te.AttnSoftmaxType[name]
+    return arguments
 
 
-def backward(problem: Problem, arrays: Arrays) -> Arrays:
-    """The gradients of query, key, value and any bias, under those names.
-
-    Sinks are left out. These gradients need only the statistics, which include them, and
-    TransformerEngine's backward pass would read the bias buffer in their place.
-    """
-    problem = replace(problem, has_sinks=False)
-    (d_query, d_key, d_value), d_bias, *_ = signatures.call(
-        loading.module("cpp_extensions").fused_attn_bwd,
-        softmax_aux=arrays["stats"],
-        rng_state=arrays["state"],
-        output=arrays["output"],
-        doutput=arrays["d_output"],
-        **_arguments(problem, arrays),
-    )
-    gradients = {"query": d_query, "key": d_key, "value": d_value}
-    return gradients | {"bias": d_bias} if problem.has_bias else gradients
-
-
-def _arguments(problem: Problem, arrays: Arrays) -> dict[str, Any]:
-    query, key = arrays["query"], arrays["key"]
-    lengths: Any = [jnp.full((len(x), 1), x.shape[1], jnp.int32) for x in (query, key)]
-    offsets = None
-    if "q_length" in arrays:
-        lengths = arrays["q_length"], arrays.get("kv_length", arrays["q_length"])
-    if problem.packed:
-        starts = arrays["q_start"], arrays.get("kv_start", arrays["q_start"])
-        # TransformerEngine compacts lengths and offsets apart, over the whole batch, so there
-        # must be exactly one offset for each positive length, and one spare slot.
-        q_offsets, kv_offsets = (
-            jnp.pad(jnp.where(length > 0, start, -1), ((0, 0), (0, 1)), constant_values=-1)
-            for start, length in zip(starts, lengths, strict=True)
-        )
-        offsets = q_offsets, kv_offsets
-    else:
-        lengths = lengths[0][:, 0], lengths[1][:, 0]
-
-    arguments = problem.te_arguments()
+def _pass_arguments(call: KernelCall, inputs: Inputs) -> dict[str, Any]:
+    arguments = _shared_arguments(call)
     if _takes_native_enums():
         arguments = {k: v.value if isinstance(v, enum.Enum) else v for k, v in arguments.items()}
-    if takes("sequence_descriptor"):
-        arguments["sequence_descriptor"] = descriptor.from_lengths(lengths, offsets)
+    lengths, offsets = _lengths_and_offsets(call, inputs)
+    if _takes("sequence_descriptor"):
+        factories = loading.module("attention").SequenceDescriptor
+        arguments["sequence_descriptor"] = (
+            factories.from_seqlens_and_offsets(seqlens=lengths, seq_offsets=offsets)
+            if offsets
+            else factories.from_seqlens(seqlens=lengths)
+        )
     else:
         arguments["q_seqlen"], arguments["kv_seqlen"] = lengths
         arguments["q_seq_offsets"], arguments["kv_seq_offsets"] = offsets or (None, None)
     return arguments | {
-        "qkv": (query, key, arrays["value"]),
-        "bias": arrays.get("bias"),
-        "softmax_offset": arrays["sinks"].reshape(1, -1, 1, 1) if problem.has_sinks else None,
-        "scaling_factor": problem.options.scale,
-        "max_segments_per_seq": lengths[0].shape[1] if problem.packed else 1,
-        # Given no name, it asks the guard for one. On a single shard the name is never used.
+        "qkv": (inputs.query, inputs.key, inputs.value),
+        "bias": inputs.bias,
+        "softmax_offset": None if inputs.sinks is None else inputs.sinks.reshape(1, -1, 1, 1),
+        "scaling_factor": call.options.scale,
+        "max_segments_per_seq": lengths[0].shape[1] if call.packed else 1,
+        # Without a name TransformerEngine asks the guard for one. On one shard it is never used.
         "context_parallel_axis": "te_compat_unused",
     }
+
+
+def _lengths_and_offsets(call: KernelCall, inputs: Inputs) -> tuple[_Pair, _Pair | None]:
+    """Both for queries and for keys. Only packed input has offsets."""
+    spans = inputs.spans
+    if spans is None:
+        q, kv = (jnp.full(len(x), x.shape[1], jnp.int32) for x in (inputs.query, inputs.key))
+        return (q, kv), None
+    if not call.packed:
+        return (spans.q_length[:, 0], spans.kv_length[:, 0]), None
+
+    def offsets(start: jax.Array, length: jax.Array) -> jax.Array:
+        # TransformerEngine compacts the lengths and the offsets separately, over the whole batch.
+        # So there must be exactly one offset for each positive length, and one spare slot.
+        return jnp.pad(jnp.where(length > 0, start, -1), ((0, 0), (0, 1)), constant_values=-1)
+
+    lengths = spans.q_length, spans.kv_length
+    return lengths, (offsets(spans.q_start, lengths[0]), offsets(spans.kv_start, lengths[1]))

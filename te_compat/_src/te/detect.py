@@ -31,11 +31,15 @@ class Installation:
     """What the import raised, if broken."""
     distributions: tuple[tuple[str, str], ...]
     """The name and version of each installed distribution that its JAX side is made of."""
+    modelled: bool = False
+    """Its Python runs on a CPU over the modelled kernel of `te_compat.testing`."""
 
     def __str__(self) -> str:
         if self.status == "absent":
             return "no TransformerEngine"
         name = f"TransformerEngine {self.version or 'of unknown version'} ({self.backend})"
+        if self.modelled:
+            name += " over a modelled kernel"
         if self.error is None:
             return name
         return f"{name}, whose import fails with {type(self.error).__name__}: {self.error}"
@@ -65,6 +69,7 @@ def detect() -> Installation:
         backend="rocm" if is_rocm else "nvidia",
         error=error,
         distributions=distributions,
+        modelled=loading.is_modelled(),
     )
 
 

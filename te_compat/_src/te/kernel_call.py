@@ -1,42 +1,56 @@
-"""A call in the terms that TransformerEngine's kernel is chosen by."""
+"""The static description of a call: all that decides which kernel can run it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from te_compat._src.call import Options
 from te_compat._src.segments.orders import Order
-from te_compat._src.te import loading
 
 
 @dataclass(frozen=True)
-class Problem:
-    """Shapes are those of the whole arrays, not of a shard."""
+class KernelCall:
+    """The sizes are those of the whole arrays, not of a shard."""
 
     options: Options
     layout: Literal["packed", "padded", "full"]
-    """Documents anywhere in a row; one right-padded document; or one that fills the row."""
+    """A row holds any number of documents (packed), one right-padded document (padded), or one
+    document that fills it (full)."""
     aligned: bool
     """Every document has as many keys as queries."""
     limited: bool
-    """The slots are about as many as the documents, rather than one for each token."""
+    """There are about as many slots as documents. Without a limit there is one for each token."""
     backward: bool
     dtype: Any
     batch: int
     slots: int
+    """How many documents a row has room for."""
     q_length: int
     kv_length: int
     heads: int
     kv_heads: int
     qk_dim: int
     v_dim: int
-    has_bias: bool
+    bias_dtype: Any
+    """None without a bias."""
     has_sinks: bool
     order: Order | None = None
     """With context parallelism, how the tokens are dealt out."""
     gathers: bool = False
     """Context parallelism gathers the keys, rather than passing them round a ring."""
-    keeps_stats: bool = False
-    """The softmax's statistics are wanted even without a backward pass."""
+    keeps_lse: bool = False
+    """The log-sum-exp is wanted even without a backward pass."""
+
+    def with_options(self, **changes: Any) -> "KernelCall":
+        return replace(self, options=replace(self.options, **changes))
+
+    @property
+    def has_bias(self) -> bool:
+        return self.bias_dtype is not None
+
+    @property
+    def may_see_no_key(self) -> bool:
+        """Whether the window or the alignment can leave a document's query without any key."""
+        return not self.aligned and (self.options.bottom_right or self.window is not None)
 
     @property
     def packed(self) -> bool:
@@ -48,7 +62,7 @@ class Problem:
 
     @property
     def window(self) -> tuple[int, int] | None:
-        """The bounds that the mask does not already give, with -1 for none."""
+        """The window in TransformerEngine's form, with -1 for no bound. None if there is none."""
         left, right = self.options.left, self.options.right
         if left is None and not right:
             return None
@@ -59,19 +73,3 @@ class Problem:
         words = ["PADDING"] * (self.layout != "full") + ["CAUSAL"] * self.causal
         words += ["BOTTOM_RIGHT"] * self.options.bottom_right
         return "_".join(words or ["NO"]) + "_MASK"
-
-    def te_arguments(self) -> dict[str, Any]:
-        """The arguments that TransformerEngine's gate and kernel share."""
-        te = loading.module("attention")
-        arguments = {
-            "attn_bias_type": te.AttnBiasType["POST_SCALE_BIAS" if self.has_bias else "NO_BIAS"],
-            "attn_mask_type": te.AttnMaskType[self.mask_name],
-            "qkv_layout": te.QKVLayout["THD_THD_THD" if self.packed else "BSHD_BSHD_BSHD"],
-            "dropout_probability": self.options.dropout_rate,
-            "is_training": self.backward or self.keeps_stats or self.options.dropout_rate > 0,
-            "window_size": self.window,
-        }
-        if hasattr(te, "AttnSoftmaxType"):
-            name = "LEARNABLE_SOFTMAX" if self.has_sinks else "VANILLA_SOFTMAX"
-            arguments["softmax_type"] = te.AttnSoftmaxType[name]
-        return arguments

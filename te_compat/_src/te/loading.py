@@ -40,3 +40,8 @@ def is_rocm_build() -> bool | None:
     native = sys.modules.get(f"{PACKAGE}_jax") or sys.modules.get(f"{PACKAGE}.{PACKAGE}_jax")
     backends = getattr(native, "NVTE_Fused_Attn_Backend", None)
     return hasattr(backends, "NVTE_CK") or hasattr(backends, "NVTE_AOTriton") or None
+
+
+def is_modelled() -> bool:
+    """Whether `te_compat.testing` has put its model in the place of the extension module."""
+    return getattr(sys.modules.get(f"{PACKAGE}_jax"), "te_compat_modelled", False) is True

@@ -1,4 +1,4 @@
-"""Calling a function whose parameters drift: by keyword, according to its signature."""
+"""Calling a function whose parameters differ between releases, by reading its signature."""
 
 import inspect
 from collections.abc import Callable

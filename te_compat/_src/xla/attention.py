@@ -15,7 +15,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.custom_batching import custom_vmap
 
 from te_compat._src.call import Operands, Options
-from te_compat._src.jax_ext import versions as _jax
+from te_compat._src.jax_ext import meshes
 from te_compat._src.segments.orders import Order
 from te_compat._src.segments.spans import Spans, whole_rows
 
@@ -48,11 +48,11 @@ def attend(
     if spans is None:
         spans = jax.tree.map(jnp.asarray, whole_rows(batch, q_length, operands.key.shape[1]))
     first, stop = spans.key_ranges(q_length, options.left, options.right, options.bottom_right)
-    blocks = _jax.vary_together(_cut(operands, first, stop))
+    blocks = meshes.vary_together(_cut(operands, first, stop))
     output = _attend_blocks(blocks, options).transpose(1, 0, 4, 2, 3, 5)
     output = output.reshape(batch, -1, heads, output.shape[-1])[:, :q_length]
-    if spans.marks is not None:
-        marked = (jnp.arange(q_length)[None, :, None] == spans.marks[:, None]).any(axis=2)
+    if spans.nan_tokens is not None:
+        marked = (jnp.arange(q_length)[None, :, None] == spans.nan_tokens[:, None]).any(axis=2)
         output = jnp.where(marked[..., None, None], jnp.nan, output)
     return output.astype(operands.query.dtype)
 
@@ -179,21 +179,21 @@ def _forward(blocks: _Blocks, options: Options) -> tuple[jax.Array, Any]:
         total = jnp.where(total == 0, 1, total)
         return output / total[..., None], jnp.stack([peak, jnp.log(total)])
 
-    output, stats = lax.map(query_block, jnp.arange(len(blocks.query), dtype=jnp.int32))
-    output, stats = (checkpoint_name(x, options.checkpoint_name) for x in (output, stats))
-    return output, (blocks, output, stats)
+    output, lse = lax.map(query_block, jnp.arange(len(blocks.query), dtype=jnp.int32))
+    output, lse = (checkpoint_name(x, options.checkpoint_name) for x in (output, lse))
+    return output, (blocks, output, lse)
 
 
-def _backward(options: Options, saved: Any, d_output: jax.Array) -> tuple[_Blocks]:
-    blocks, output, stats = saved
+def _backward(options: Options, residuals: Any, cotangent: jax.Array) -> tuple[_Blocks]:
+    blocks, output, lse = residuals
     # The log-denominator stays in two parts: added, a huge bias would swallow the small one.
-    peak, log_total = stats[:, 0, ..., None], stats[:, 1, ..., None]
-    d_output = jnp.where((blocks.stop > blocks.first)[:, :, None, None, :, None], d_output, 0)
-    overlap = (d_output * output).sum(axis=-1, keepdims=True)
+    peak, log_total = lse[:, 0, ..., None], lse[:, 1, ..., None]
+    cotangent = jnp.where((blocks.stop > blocks.first)[:, :, None, None, :, None], cotangent, 0)
+    overlap = (cotangent * output).sum(axis=-1, keepdims=True)
     add_rows = jax.vmap(lambda row, at, update: row.at[at].add(update, unique_indices=True))
 
     def query_block(shared: Any, i: jax.Array) -> Any:
-        query, d_block = _finite(blocks.query[i]), _finite(d_output[i])
+        query, d_block = _finite(blocks.query[i]), _finite(cotangent[i])
 
         def accumulate(state: Any, tile: _Tile) -> Any:
             d_query, (d_key, d_value, d_bias) = state
@@ -201,8 +201,8 @@ def _backward(options: Options, saved: Any, d_output: jax.Array) -> tuple[_Block
             d_weights = jnp.einsum("bgrqd,bgkd->bgrqk", d_block, tile.value) * tile.kept
             d_logits = jnp.where(tile.visible, weights * (d_weights - overlap[i]), 0)
             if d_bias is not None:
-                spread = tuple(axis for axis in range(1, 5) if d_bias.shape[2 + axis] == 1)
-                update = d_logits.sum(axis=spread, keepdims=True)
+                shared_axes = tuple(axis for axis in range(1, 5) if d_bias.shape[2 + axis] == 1)
+                update = d_logits.sum(axis=shared_axes, keepdims=True)
                 d_bias = d_bias.at[_bias_index(d_bias, i, tile.j)].add(update)
             d_logits *= options.scale
             d_query += jnp.einsum("bgrqk,bgkd->bgrqd", d_logits, tile.key)

@@ -4,65 +4,79 @@ In each step a rank's queries meet some of the keys. Every pair that the mask al
 exactly one step.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from te_compat._src.segments.orders import Order
 from te_compat._src.segments.spans import Spans
-from te_compat._src.te.kernel_call import Problem
+from te_compat._src.te.kernel_call import KernelCall
 
 
 @dataclass(frozen=True)
 class Step:
-    problem: Problem
+    call: KernelCall
     """The kernel's call, on one rank."""
     hops: int | None
-    """The keys are those of the rank so many places back; or None, the whole row in order."""
+    """The step takes the keys of the rank this many places back. None means the whole row."""
     chunk: int | None = None
     """With the whole row's keys, the one chunk of the rank's queries that meets them."""
 
 
-def plan(problem: Problem) -> list[Step]:
-    assert problem.order is not None
-    order, options = problem.order, problem.options
-    share = problem.q_length // order.ranks
+class Keys(NamedTuple):
+    """Keys and values, or their gradients."""
 
-    def call(kv_length: int = share, aligned: bool = False, **mask: Any) -> Problem:
+    key: jax.Array
+    value: jax.Array
+
+
+Visit = Callable[[Step, Keys], Keys | None]
+"""Runs one step on these keys. In the backward pass it returns their gradients."""
+
+
+def schedule(call: KernelCall) -> list[Step]:
+    assert call.order is not None
+    order, options = call.order, call.options
+    share = call.q_length // order.ranks
+
+    def on_rank(kv_length: int = share, aligned: bool = False, **mask: Any) -> KernelCall:
         return replace(
-            problem,
+            call,
             options=replace(options, **mask),
             order=None,
-            keeps_stats=True,
+            keeps_lse=True,
             aligned=aligned,
             q_length=share,
             kv_length=kv_length,
         )
 
-    if problem.causal and order.kind == "striped":
+    if call.causal and order.kind == "striped":
         # The keys from `hops` places back lie that far behind a query, plus a multiple of `ranks`.
         left = options.left
         return [
             Step(
-                call(aligned=True, left=None if left is None else (left - hops) // order.ranks),
+                on_rank(aligned=True, left=None if left is None else (left - hops) // order.ranks),
                 hops,
             )
             for hops in range(order.ranks if left is None else min(order.ranks, left + 1))
         ]
-    if problem.gathers and problem.causal:
-        chunks = share // order.chunk_size(problem.q_length)
-        return [Step(call(problem.kv_length, bottom_right=True), None, at) for at in range(chunks)]
-    if problem.gathers:
-        return [Step(call(problem.kv_length), None)]
-    others = [Step(call(right=None), hops) for hops in range(1, order.ranks)]
-    return [Step(call(aligned=True), 0), *others]
+    if call.gathers and call.causal:
+        chunks = share // order.chunk_size(call.q_length)
+        return [Step(on_rank(call.kv_length, bottom_right=True), None, at) for at in range(chunks)]
+    if call.gathers:
+        return [Step(on_rank(call.kv_length), None)]
+    others = [Step(on_rank(right=None), hops) for hops in range(1, order.ranks)]
+    return [Step(on_rank(aligned=True), 0), *others]
 
 
-def spans(problem: Problem, step: Step, rank: jax.Array, start: jax.Array, end: jax.Array) -> Spans:
+def spans_of(
+    call: KernelCall, step: Step, rank: jax.Array, start: jax.Array, end: jax.Array
+) -> Spans:
     """The step's spans for `rank`, given the documents' extents in the original row."""
-    order, length = problem.order, problem.q_length
+    order, length = call.order, call.q_length
     assert order is not None
 
     def extent(rank: jax.Array, start: jax.Array, end: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -79,13 +93,13 @@ def spans(problem: Problem, step: Step, rank: jax.Array, start: jax.Array, end: 
         fields = *extent(rank, first, end), start, end - start
     else:
         source = (rank - step.hops) % order.ranks
-        if problem.causal and order.kind == "striped":
+        if call.causal and order.kind == "striped":
             # Starting at the first query that sees the first key puts both on the diagonal.
             kv_start = order.tokens_before(source, start, length)
             q_start = kv_start + (source > rank)
             tokens = order.tokens_before(rank, end, length) - q_start
             fields = q_start, tokens, kv_start, tokens
-        elif problem.causal and step.hops:
+        elif call.causal and step.hops:
             # Chunks of different ranks do not overlap, so what is left needs no mask.
             first = jnp.maximum(start, order.chunk_starts(source, length)[0])
             last = jnp.minimum(end, _end_of(order, rank, length))

@@ -13,18 +13,18 @@ class Fault(NamedTuple):
     rows: Array
     """Which rows have this fault, ``bool[batch]``."""
     cause: Callable[[int], str]
-    """Words the fault for one row. Called on concrete ids only."""
-    mend: str
+    """Describes the fault in one row. Called on concrete ids only."""
+    suggestion: str
 
 
-def bad_rows(faults: Iterable[Fault]) -> Array:
-    """Raise for the first row that is known to be bad; else flag those that may prove so."""
+def find_bad_rows(faults: Iterable[Fault]) -> Array:
+    """Raise for the first row that is known to be bad; for traced ids, return the flags."""
     faults = list(faults)
     known = [fault for fault in faults if on_host(fault.rows) and fault.rows.any()]
     if known:
         first = min(known, key=lambda fault: fault.rows.argmax())
         row = int(first.rows.argmax())
-        raise SegmentError(row, first.cause(row), first.mend)
+        raise SegmentError(row, first.cause(row), first.suggestion)
     return functools.reduce(operator.or_, (fault.rows for fault in faults))
 
 
@@ -42,7 +42,7 @@ def over_limit(count: Array, limit: int | None, side: str) -> list[Fault]:
 
 
 def unequal_sides(*pairs: tuple[Array, Array]) -> Fault:
-    """Context parallelism is for self-attention, which traced sides can only be checked for."""
+    """Context parallelism needs self-attention. With traced sides that shows only at run time."""
     return Fault(
         functools.reduce(operator.or_, ((q != kv).any(axis=1) for q, kv in pairs)),
         lambda _: "queries and keys have different documents, under context parallelism",
