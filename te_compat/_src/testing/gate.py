@@ -1,69 +1,140 @@
-"""Which problems the native library has a kernel for, as its source says for cuDNN 9.7 and later.
+"""Which kernel TransformerEngine's core library chooses for a call, if any.
 
-This is a model of the parts that te_compat can reach. The GPU tier checks the same expectations
-against the real library.
+This follows ``nvte_get_fused_attn_backend`` in each release's source, for cuDNN 9. Up to 2.19 that
+function has rules of its own. From 2.20 it asks cuDNN, whose rules are in `cudnn`.
 """
 
-from types import SimpleNamespace
+from collections.abc import Iterator
+
+from te_compat._src.testing import cudnn
+from te_compat._src.testing.config import KernelConfig, is_deterministic
+from te_compat._src.testing.hardware import Machine
+
+GENERAL, SHORT, NONE = "F16_arbitrary_seqlen", "F16_max512_seqlen", "No_Backend"
 
 
-def read(arguments):
-    """Name the arguments of `get_fused_attn_backend`, which are told apart by their types."""
-    if len(arguments) == 1:  # One record, from 2.20.
-        record = arguments[0]
-        arguments = [record.is_training, record.qkv_dtype, record.qkv_layout, record.bias_type]
-        arguments += [record.attn_mask_type, record.softmax_type]
-        sizes = [
-            *(record.num_attn_heads, record.num_gqa_groups),
-            *(record.max_seqlen_q, record.max_seqlen_kv, record.head_dim_qk, record.head_dim_v),
-            *(record.window_size_left, record.window_size_right),
-        ]
-        dropout = record.dropout
-    else:
-        after_enums = max(at for at, x in enumerate(arguments) if hasattr(x, "name")) + 1
-        dropout, *sizes = (x for x in arguments[after_enums:] if not isinstance(x, bool))
-        if len(sizes) % 2:  # One head size, before 2.5.
-            sizes.insert(5, sizes[4])
-    enums = {type(x).__name__: x.name for x in reversed(arguments) if hasattr(x, "name")}
-    names = ["heads", "kv_heads", "q_length", "kv_length", "qk_dim", "v_dim", "left", "right"]
-    return SimpleNamespace(
-        **dict(zip(names, [*sizes, -1, -1], strict=False)),
-        training=arguments[0] is not False,
-        dropout=dropout,
-        dtype=enums["DType"],
-        mask=enums["NVTE_Mask_Type"],
-        packed=enums["NVTE_QKV_Layout"].startswith("NVTE_T"),
-        bias=enums["NVTE_Bias_Type"] != "NVTE_NO_BIAS",
-        sinks="VANILLA" not in enums.get("NVTE_Softmax_Type", "VANILLA"),
+def choose(config: KernelConfig, machine: Machine) -> tuple[str, str]:
+    """The backend's name, and for `NONE` the reason."""
+    reason = next((reason for refuses, reason in _rules(config, machine) if refuses), None)
+    if reason is None:
+        return GENERAL, ""
+    return (SHORT, "") if _has_short_kernel(config, machine) else (NONE, reason)
+
+
+def _rules(config: KernelConfig, machine: Machine) -> Iterator[cudnn.Rule]:
+    gpu, version = machine.compute_capability, machine.cudnn
+    yield config.dtype not in ("float16", "bfloat16"), "the dtype must be float16 or bfloat16"
+    yield gpu < 80, "fused attention needs sm80 or later"
+    yield gpu >= 100 and version < (9, 7), "Blackwell needs cuDNN 9.7"
+    yield config.bias == "PRE_SCALE_BIAS", "no kernel adds the bias before scaling"
+    yield config.packed and not config.padding, "packed input needs a padding mask"
+    yield config.packed and config.has_bias, "packed input takes no bias"
+    yield config.has_sinks and version < (9, 13, 1), "sinks need cuDNN 9.13.1"
+    yield config.return_max_logit and version < (9, 21), "the largest logit needs cuDNN 9.21"
+    yield not _fits_head_sizes(config, machine), "no kernel has these head sizes"
+    if machine.since("2.6"):
+        yield cudnn.is_faulty_release(machine), "attention is faulty in cuDNN 9.10.0 and 9.10.1"
+        # 2.6 and 2.7 list only the faulty cuDNN releases that were known at the time.
+        known = [(9, 11, 0), (9, 12, 0), *[(9, 13, 0)] * machine.since("2.7")]
+        yield (
+            config.training
+            and cudnn.has_faulty_head_sizes(config, machine)
+            and (machine.since("2.8") or version in known),
+            "on sm90, unequal head sizes of 128 or more must be 192 and 128",
+        )
+    if machine.since("2.10"):
+        yield cudnn.has_faulty_window(config, machine), "this window is faulty in cuDNN 9.14.0"
+    if machine.since("2.12") and gpu >= 100 and config.training:
+        yield config.has_bias and config.dropout > 0, "Blackwell trains with bias or dropout"
+        yield (
+            is_deterministic() and (version < (9, 18, 1) or config.has_bias or config.dropout > 0),
+            "deterministic training on Blackwell needs cuDNN 9.18.1, and no bias or dropout",
+        )
+    if machine.since("2.14") and gpu == 120:
+        yield version < (9, 18, 1), "sm120 needs cuDNN 9.18.1"
+        yield is_deterministic() and config.training, "sm120 cannot train deterministically"
+        yield config.layout == "T3HD", "sm120 does not take the T3HD layout"
+    if machine.since("2.20"):
+        yield from cudnn.forward_rules(config, machine)
+        if config.training:
+            yield from cudnn.backward_rules(config, machine)
+        return
+    yield config.has_bias and config.padding and not config.bottom_right, "bias with padding"
+    yield not _fits_mask(config, machine), "no kernel has this mask"
+    yield not _fits_window(config, machine), "no kernel has this window"
+    if config.packed:
+        yield gpu < 90 or version < (9, 1), "packed input needs sm90 and cuDNN 9.1"
+        yield (
+            config.heads != config.kv_heads and not (machine.since("1.13") and version >= (9, 6)),
+            "packed input needs as many key heads as query heads",
+        )
+
+
+def _fits_head_sizes(config: KernelConfig, machine: Machine) -> bool:
+    gpu, version = machine.compute_capability, machine.cudnn
+    sizes = config.qk_dim, config.v_dim
+    if any(size % 8 for size in sizes):
+        return False
+    if max(sizes) <= 128:
+        return True
+    if not machine.since("2.5"):
+        return max(sizes) <= 256 and gpu >= 90 and (gpu < 100 or not machine.since("2.1"))
+    if gpu == 90 and max(sizes) <= 256:
+        return version >= ((9, 5) if config.training else (9, 1))
+    if not config.training:
+        if gpu >= 100 and version >= (9, 9) and config.q_length > 1:
+            return True
+        is_causal_decoding = config.q_length == 1 and config.causal and not config.bottom_right
+        return version >= (9, 10) and not is_causal_decoding
+    if sizes == (192, 128):
+        return gpu >= 100 and version >= (9, 11)
+    return cudnn.trains_heads_of_256_on_blackwell(config, machine)
+
+
+def _fits_mask(config: KernelConfig, machine: Machine) -> bool:
+    if not config.bottom_right:
+        return True
+    is_plain = not (config.has_bias or config.dropout)
+    has_enough_keys = config.q_length <= config.kv_length
+    if machine.since("2.2") and machine.cudnn >= (9, 7):
+        return has_enough_keys or (config.padding and is_plain)
+    if config.padding and not (machine.since("2.1") and machine.cudnn >= (9, 6)):
+        return False
+    is_tiled = config.q_length % 64 == config.kv_length % 64 == 0
+    return machine.cudnn >= (9, 3) and is_plain and has_enough_keys and is_tiled
+
+
+def _fits_window(config: KernelConfig, machine: Machine) -> bool:
+    if config.left == -1 and config.right in (-1, 0):
+        return True
+    if config.has_bias or config.dropout or machine.cudnn < (9, 2):
+        return False
+    if config.q_length > config.kv_length and machine.since("2.1"):
+        return False
+    is_square = config.q_length == config.kv_length
+    if config.right == 0 and not config.padding and (is_square or not config.bottom_right):
+        return config.causal or machine.since("2.12")
+    if not (machine.since("2.1") and machine.cudnn >= (9, 6)):
+        return False
+    first_release = {"CAUSAL_MASK": None, "NO_MASK": "2.16", "PADDING_MASK": "2.12"}.get(
+        config.mask, "2.1" if config.right == 0 else "2.12"
     )
+    return first_release is not None and machine.since(first_release)
 
 
-def accepts(call, machine):
-    padding, causal = "PADDING" in call.mask, "CAUSAL" in call.mask
-    sizes = call.qk_dim, call.v_dim
-    hopper = machine.compute_capability == 90
-    rules = [
-        call.dtype in ("kFloat16", "kBFloat16"),
-        all(size % 8 == 0 and size <= (256 if hopper else 128) for size in sizes),
-        not (call.training and min(sizes) >= 128) or sizes[0] == sizes[1] or sizes == (192, 128),
-        not (call.bias and padding),
-        not call.sinks or machine.cudnn >= (9, 13, 1),
-    ]
-    if call.packed:
-        rules += [
-            padding and machine.compute_capability >= 90,
-            call.heads == call.kv_heads or machine.since("1.13"),
-        ]
-    if "BOTTOM_RIGHT" in call.mask and not machine.since("2.1"):
-        rules.append(not (padding or call.bias or call.dropout))
-        rules.append(call.q_length % 64 == call.kv_length % 64 == 0)
-    if "BOTTOM_RIGHT" in call.mask and not padding:
-        rules.append(call.q_length <= call.kv_length)
-    if call.left >= 0 or call.right > 0:
-        rules.append(machine.since("2.20") or not (call.bias or call.dropout))
-        rules.append(call.q_length <= call.kv_length)
-        if causal and call.right == 0:
-            rules.append(machine.since("2.1") or not padding)
-        else:
-            rules.append(machine.since("2.12" if padding else "2.16"))
-    return all(rules)
+def _has_short_kernel(config: KernelConfig, machine: Machine) -> bool:
+    """Up to 2.15 an older kernel takes some short calls that the general one refuses."""
+    lengths = config.q_length, config.kv_length
+    return (
+        not machine.since("2.16")
+        and machine.compute_capability in (80, 90)
+        and config.dtype in ("float16", "bfloat16")
+        and all(length <= 512 and length % 64 == 0 for length in lengths)
+        and config.qk_dim == config.v_dim == 64
+        and config.heads == config.kv_heads
+        and config.bias != "PRE_SCALE_BIAS"
+        and not (config.packed or config.bottom_right or config.has_sinks)
+        and (config.mask != "PADDING_CAUSAL_MASK" or lengths[0] == lengths[1])
+        and config.left == -1
+        and config.right in (-1, 0)
+    )

@@ -1,10 +1,12 @@
-"""An import hook that lets the `transformer-engine` wheel import without its libraries."""
+"""An import hook that lets the `transformer-engine` wheel import without its native libraries."""
 
 import ast
 import importlib.machinery
 import os
 import sys
+from collections.abc import Sequence
 from importlib import metadata
+from types import CodeType, ModuleType
 
 from packaging.version import Version
 
@@ -13,7 +15,7 @@ from te_compat._src.testing import native
 _LOADER_CALLS = {"_load_library", "load_framework_extension"}
 
 
-def install(release=None, rocm=False):
+def install(release: str | None = None, rocm: bool = False) -> None:
     """Prepare the import of the wheel on `sys.path`. Imports neither it nor JAX.
 
     `release` is the one whose native behaviour is modelled; by default, the wheel's own version.
@@ -21,42 +23,46 @@ def install(release=None, rocm=False):
     native.machine.release = Version(release or metadata.version("transformer-engine"))
     if rocm:
         native.module.NVTE_Fused_Attn_Backend.NVTE_CK = object()
-    os.environ["NVTE_PROJECT_BUILDING"] = "1"
+    os.environ["NVTE_PROJECT_BUILDING"] = "1"  # The wheel then skips loading its core library.
     sys.modules["transformer_engine_jax"] = native.module
     sys.modules["transformer_engine.transformer_engine_jax"] = native.module
-    sys.meta_path.insert(0, _Finder)
+    sys.meta_path.insert(0, _Finder())
 
 
-class _WithoutLibraries(importlib.machinery.SourceFileLoader):
-    def get_code(self, fullname):
-        tree = ast.parse(self.get_source(fullname))
+class _JaxPackageLoader(importlib.machinery.SourceFileLoader):
+    """Runs ``transformer_engine.jax`` without the statement that loads its extension."""
+
+    def get_code(self, fullname: str) -> CodeType:
+        tree = ast.parse(self.get_data(self.path))
         kept = [statement for statement in tree.body if not _loads_library(statement)]
         assert len(kept) == len(tree.body) - 1, f"expected one loader call in {self.path}"
         tree.body = kept
         return compile(tree, self.path, "exec")
 
+    def exec_module(self, module: ModuleType) -> None:
+        from te_compat._src.testing import fallbacks, kernel
 
-def _loads_library(statement):
+        super().exec_module(module)
+        extensions = f"{module.__name__}.cpp_extensions"
+        kernel.register(sys.modules[f"{extensions}.attention"], native.machine)
+        fallbacks.register(sys.modules[f"{extensions}.base"].BasePrimitive)
+
+
+def _loads_library(statement: ast.stmt) -> bool:
     call = getattr(statement, "value", None)
     return isinstance(call, ast.Call) and getattr(call.func, "id", None) in _LOADER_CALLS
 
 
-class _WithModelledKernel(importlib.machinery.SourceFileLoader):
-    def exec_module(self, module):
-        from te_compat._src.testing import kernel
-
-        super().exec_module(module)
-        kernel.register(module, native.machine)
-
-
 class _Finder:
-    @staticmethod
-    def find_spec(name, path, target=None):
-        loader = {
-            "transformer_engine.jax": _WithoutLibraries,
-            "transformer_engine.jax.cpp_extensions.attention": _WithModelledKernel,
-        }.get(name)
-        spec = loader and importlib.machinery.PathFinder.find_spec(name, path)
-        if spec:
-            spec.loader = loader(name, spec.origin)
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> importlib.machinery.ModuleSpec | None:
+        if name in ("transformer_engine.pytorch", "transformer_engine.paddle"):
+            # The wheel tries to import these, and goes on without them after an ImportError.
+            raise ImportError(f"te_compat models TransformerEngine for JAX alone, not {name}")
+        if name != "transformer_engine.jax":
+            return None
+        spec = importlib.machinery.PathFinder.find_spec(name, path)
+        if spec and spec.origin:
+            spec.loader = _JaxPackageLoader(name, spec.origin)
         return spec

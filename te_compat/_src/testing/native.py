@@ -1,34 +1,32 @@
 """Stands in for the extension module `transformer_engine_jax`: enums and queries, no kernels."""
 
 import enum
+import functools
 import types
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
-from packaging.version import Version
+from te_compat._src.testing import cudnn, gate, queries
+from te_compat._src.testing.hardware import Machine
+from te_compat.errors import UnsupportedError
 
-from te_compat._src.testing import gate
-
-
-@dataclass
-class Machine:
-    """What the modelled library reports. Tests may change it; JAX's caches must then be cleared."""
-
-    release: Version | None = None
-    cudnn: tuple[int, int, int] = (9, 26, 0)
-    compute_capability: int = 90
-
-    def since(self, release):
-        return self.release >= Version(release)
-
+__all__ = ["Machine", "machine", "module", "not_modelled"]
 
 machine = Machine()
+
+
+def not_modelled(name: str) -> UnsupportedError:
+    return UnsupportedError(
+        feature=f"TransformerEngine's native {name}, which te_compat does not model",
+        needs="a real TransformerEngine on a GPU: only its fused attention is modelled",
+        found=str(machine),
+        mend="Run this on a GPU, or turn off the feature that calls it in tests on a CPU",
+    )
 
 
 class _Members(type):
     """An enum that has whatever member is asked for, for the parts that attention never uses."""
 
-    def __getattr__(cls, name):
+    def __getattr__(cls, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
         setattr(cls, name, cls(len(vars(cls))))
@@ -36,15 +34,15 @@ class _Members(type):
 
 
 class _Module(types.ModuleType):
-    def __getattr__(self, name):
+    def __getattr__(self, name: str) -> Any:
         if name.startswith(("NVTE_", "JAXX_")) or name == "QuantizeLayout":
             setattr(self, name, _Members(name, (int,), {}))
             return getattr(self, name)
         if name.startswith(("_", "get_ep_")):  # Expert parallelism is an optional part of a build.
             raise AttributeError(name)
 
-        def missing(*arguments):
-            raise NotImplementedError(f"the harness does not model {name}")
+        def missing(*arguments: Any, **keywords: Any) -> NoReturn:
+            raise not_modelled(f"function {name}")
 
         return missing
 
@@ -64,31 +62,43 @@ for _name, _members in {
 }.items():
     setattr(module, _name, enum.Enum(_name, [f"NVTE_{member}" for member in _members.split()]))
 
-module.DType = enum.IntEnum(
+DType = enum.IntEnum(
     "DType",
     "kByte kInt32 kInt64 kFloat32 kFloat16 kBFloat16 kFloat8E4M3 kFloat8E5M2 kFloat8E8M0 "
     "kFloat4E2M1",
 )
+module.DType = DType
 
 
-def _backend(*arguments):
-    accepted = gate.accepts(gate.read(arguments), machine)
-    backend = module.NVTE_Fused_Attn_Backend[
-        "NVTE_F16_arbitrary_seqlen" if accepted else "NVTE_No_Backend"
-    ]
-    return (backend, "") if len(arguments) == 1 else backend
+def _backend(*arguments: Any) -> Any:
+    name, reason = gate.choose(queries.read_backend_query(arguments), machine)
+    backend = module.NVTE_Fused_Attn_Backend[f"NVTE_{name}"]
+    return (backend, reason) if len(arguments) == 1 else backend  # The reason came with 2.20.
 
 
-def _cudnn():
+def _cudnn() -> int:
     major, minor, patch = machine.cudnn
     return major * 10000 + minor * 100 + patch
 
 
-def _format(layout):
+def _format(layout: Any) -> Any:
     return module.NVTE_QKV_Format["NVTE_THD" if layout.name.startswith("NVTE_T") else "NVTE_BSHD"]
 
 
-def _workspace(*arguments):
+def _workspace(*arguments: Any, backward: bool) -> tuple[tuple[int], Any]:
+    """The real library has cuDNN plan the call here, so this is where cuDNN's refusals surface."""
+    config = queries.read_workspace_query(arguments)
+    backend, reason = gate.choose(config, machine)
+    rules = [(backend == gate.NONE, reason)]
+    if backend == gate.GENERAL:
+        rules += cudnn.forward_rules(config, machine)
+    if backend == gate.GENERAL and backward:
+        rules += cudnn.backward_rules(config, machine)
+        is_2_17 = machine.since("2.17") and not machine.since("2.18")
+        rules.append((is_2_17 and machine.cudnn < (9, 22), "2.17's backward pass needs cuDNN 9.22"))
+    for refuses, reason in rules:
+        if refuses:
+            raise RuntimeError(f"cuDNN cannot plan this call ({machine}): {reason}.")
     return (1,), module.DType.kByte
 
 
@@ -101,5 +111,5 @@ module.get_grouped_gemm_setup_workspace_size = lambda count: 1
 module.get_device_compute_capability = lambda device: machine.compute_capability
 module.nvte_get_qkv_format = _format
 module.get_fused_attn_backend = _backend
-module.get_fused_attn_fwd_workspace_sizes = _workspace
-module.get_fused_attn_bwd_workspace_sizes = _workspace
+module.get_fused_attn_fwd_workspace_sizes = functools.partial(_workspace, backward=False)
+module.get_fused_attn_bwd_workspace_sizes = functools.partial(_workspace, backward=True)

@@ -1,0 +1,106 @@
+"""What the native library is told about an attention call, apart from the arrays themselves."""
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from te_compat._src.testing.hardware import Machine
+
+
+@dataclass(frozen=True)
+class KernelConfig:
+    """The sizes and options of one call. Enums are held by name, without their ``NVTE_``."""
+
+    dtype: str
+    layout: str
+    mask: str
+    bias: str
+    heads: int
+    kv_heads: int
+    q_length: int
+    kv_length: int
+    qk_dim: int
+    v_dim: int
+    dropout: float
+    softmax: str = "VANILLA_SOFTMAX"
+    left: int = -1
+    right: int = -1
+    """The window, in keys on each side of the query. -1 is no bound."""
+    training: bool = True
+    return_max_logit: bool = False
+    # The library's choice of a kernel does not depend on the remaining fields.
+    batch: int = 1
+    max_segments: int = 1
+    scale: float = 1.0
+    bias_batch: int = 0
+    bias_heads: int = 0
+
+    @property
+    def packed(self) -> bool:
+        return self.layout.startswith("T")
+
+    @property
+    def padding(self) -> bool:
+        return "PADDING" in self.mask
+
+    @property
+    def causal(self) -> bool:
+        return "CAUSAL" in self.mask
+
+    @property
+    def bottom_right(self) -> bool:
+        return "BOTTOM_RIGHT" in self.mask
+
+    @property
+    def has_bias(self) -> bool:
+        return self.bias != "NO_BIAS"
+
+    @property
+    def has_sinks(self) -> bool:
+        return self.softmax != "VANILLA_SOFTMAX"
+
+    @property
+    def slots(self) -> int:
+        """How many documents the call has room for. An unpacked row holds one."""
+        return self.batch * (self.max_segments if self.packed else 1)
+
+    def aligns_bottom_right(self, machine: Machine) -> bool:
+        """The library turns a square bottom-right mask into a top-left one.
+
+        Before 2.2 it does so even with padding, where the two differ.
+        """
+        is_square = self.q_length == self.kv_length
+        return self.bottom_right and (not is_square or (self.padding and machine.since("2.2")))
+
+    def right_bound(self, machine: Machine) -> int:
+        """How many later keys a query sees, or -1 for all.
+
+        The window's right bound reaches cuDNN from 2.12, and then overrides a causal mask.
+        """
+        if self.right >= 0 and machine.since("2.12") and machine.cudnn >= (9, 6):
+            return self.right
+        return 0 if self.causal else -1
+
+    def has_stats_by_token(self, machine: Machine) -> bool:
+        """Whether the log-sum-exp is stored as [tokens, heads], not [slots, heads, length]."""
+        gpu = machine.compute_capability
+        if not (self.packed and machine.since("1.13") and machine.cudnn >= (9, 6)):
+            return False
+        return gpu >= 90 and not (gpu == 120 and machine.since("2.14"))
+
+    def has_bias_gradient(self, machine: Machine) -> bool:
+        """Whether the backward pass writes the gradient of the bias."""
+        shape = self.bias_batch, self.bias_heads
+        if machine.since("2.13"):
+            return self.has_bias and (*shape, self.q_length) != (1, 1, 1)
+        return self.has_bias and shape == (1, self.heads)
+
+
+def is_deterministic() -> bool:
+    """Whether TransformerEngine asks cuDNN for a deterministic backward pass."""
+    return not int(os.getenv("NVTE_ALLOW_NONDETERMINISTIC_ALGO", "1"))
+
+
+def name_of(member: Any) -> str:
+    """The name of a member of one of TransformerEngine's enums, public or native."""
+    return str(member.name).removeprefix("NVTE_")
