@@ -2,16 +2,23 @@
 
 import functools
 import os
+import sys
+import tempfile
 import warnings
+from importlib import metadata
 from pathlib import Path
 
 import hypothesis
 import pytest
 from packaging.version import Version
 
+import te_compat
+from te_compat import testing
+
 # The oracle's products are small, and BLAS threads that wait for a busy core make them far slower.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 pytest.register_assert_rewrite("tests.checks", "tests.gaps")
+pytest_plugins = ["te_compat._src.testing.pytest_options"]  # The checkout need not be installed.
 
 hypothesis.settings.register_profile(
     "quick",
@@ -37,18 +44,24 @@ def pytest_addoption(parser):
         choices=("auto", "real", "modelled", "none"),
         default="auto",
         help="real: TransformerEngine on a GPU, or fail. modelled: its wheel's Python on the CPU. "
-        "none: only the tests that need neither. auto: real if it is installed, else none.",
+        "none: only the tests that need neither. auto: modelled with --te, real if it is "
+        "installed, else none.",
     )
     parser.addoption(
-        "--modelled-release",
-        help="the release that the wheel really is, if its version string says another",
+        "--reported-version",
+        metavar="VERSION",
+        help="make the modelled release call itself this, as a development build would",
     )
-    parser.addoption("--modelled-rocm", action="store_true", help="report ROCm's kernel backends")
     parser.addoption("--results", type=Path, help="write this run's support record to a JSON file")
     parser.addoption(
         "--represented-by",
         metavar="RELEASE",
         help="for the support record of a partial run: the release that runs the whole suite",
+    )
+    parser.addoption(
+        "--unpinned-jax",
+        action="store_true",
+        help='record JAX\'s version as "unpinned", so that a new JAX does not outdate the record',
     )
     parser.addoption(
         "--strict-jax",
@@ -60,14 +73,12 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     from tests import environment, results
 
-    kernel = config.getoption("--kernel")
+    kernel, release = config.getoption("--kernel"), None
+    if kernel == "auto" and (config.getoption("--te") or os.getenv("TE_COMPAT_MODELLED")):
+        kernel = "modelled"
     if kernel == "modelled":
-        from te_compat._src import testing as harness
-
-        harness.install(config.getoption("--modelled-release"), config.getoption("--modelled-rocm"))
+        release = _install_model(config)
     if kernel == "auto":
-        import te_compat
-
         kernel = "none" if te_compat.detect().status == "absent" else "real"
     os.environ["XLA_FLAGS"] = " ".join(
         [os.environ.get("XLA_FLAGS", ""), "--xla_force_host_platform_device_count=8"]
@@ -82,9 +93,26 @@ def pytest_configure(config):
     if kernel != "real":
         jax.config.update("jax_platforms", "cpu")
         jax.config.update("jax_disable_most_optimizations", True)  # The suite's time is compiling.
-    environment.start(kernel)
+    environment.start(kernel, release)
     if path := config.getoption("--results"):
         config.pluginmanager.register(results.Recorder(path))
+
+
+def _install_model(config):
+    """Returns the release that is modelled, whatever version it is made to report."""
+    testing.install()  # --te may have done so. Otherwise the wheel on PYTHONPATH is taken.
+    wheel = metadata.distribution("transformer-engine")
+    # Tests that start a process choose for themselves whether it gets the model.
+    del os.environ["TE_COMPAT_MODELLED"]
+    os.environ["PYTHONPATH"] += f"{os.pathsep}{wheel.locate_file('')}"
+    if version := config.getoption("--reported-version"):
+        # TransformerEngine reads its version from the first metadata on the path.
+        scratch = tempfile.TemporaryDirectory()
+        config.add_cleanup(scratch.cleanup)
+        (folder := Path(scratch.name, f"transformer_engine-{version}.dist-info")).mkdir()
+        (folder / "METADATA").write_text(f"Name: transformer-engine\nVersion: {version}\n")
+        sys.path.insert(0, scratch.name)
+    return Version(wheel.version)
 
 
 @functools.cache
@@ -134,7 +162,7 @@ def machine():
     import jax
 
     from te_compat._src.te import loading
-    from te_compat._src.testing import machine
+    from te_compat._src.testing.native import machine
 
     def forget():
         loading.module("cpp_extensions.misc").get_cudnn_version.cache_clear()

@@ -6,7 +6,6 @@ import pytest
 from packaging.version import Version
 
 import te_compat
-from te_compat._src import testing as harness
 
 
 @dataclass
@@ -37,7 +36,7 @@ class Environment:
 current = Environment()
 
 
-def start(kernel):
+def start(kernel, modelled_release=None):
     """Describe the environment, or stop the run if `kernel` was asked for and cannot run."""
     import jax
 
@@ -49,7 +48,7 @@ def start(kernel):
     if found.status != "ok":
         raise pytest.UsageError(f"--kernel={kernel} needs TransformerEngine, but found {found}")
     current.version, current.backend = found.version, found.backend
-    current.release = harness.machine.release if kernel == "modelled" else found.version
+    current.release = modelled_release or found.version
     if found.backend == "nvidia":
         from te_compat._src.te.bindings import cudnn_version
 

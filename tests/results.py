@@ -25,5 +25,7 @@ class Recorder:
             "passed": exitstatus == 0,
             "features": dict(sorted(self.features.items())),
         }
+        if session.config.getoption("--unpinned-jax"):
+            record["jax"] = "unpinned"
         self.path.parent.mkdir(parents=True, exist_ok=True)
         self.path.write_text(json.dumps(record, indent=1) + "\n")

@@ -156,17 +156,17 @@ def test_the_installed_version_is_reported_in_full(request):
     found = te_compat.detect()
     assert (found.status, str(found.version)) == ("ok", metadata.version("transformer-engine"))
     if current.kernel == "modelled":
-        assert (found.backend == "rocm") == request.config.getoption("--modelled-rocm")
+        assert (found.backend == "rocm") == (request.config.getoption("--te-gpu") == "gfx942")
 
 
 @pytest.mark.te
 def test_detect_starts_no_backend():
-    install = "from te_compat._src import testing as harness; harness.install()\n" * (
+    install = "import te_compat.testing; te_compat.testing.install()\n" * (
         current.kernel == "modelled"
     )
-    code = "import te_compat; print(te_compat.detect().status)"
     # Starting a backend would fail, for there is none of this name.
-    assert python(install + code, JAX_PLATFORMS="none").split() == ["ok"]
+    code = "import os, te_compat; os.environ['JAX_PLATFORMS'] = 'none'\n"
+    assert python(install + code + "print(te_compat.detect().status)").split() == ["ok"]
 
 
 @pytest.mark.te

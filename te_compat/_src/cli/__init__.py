@@ -4,15 +4,19 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from te_compat import ArgumentError, __version__
-from te_compat._src.cli import audit, doctor
+from te_compat import TECompatError, __version__
+from te_compat._src.cli import audit, doctor, run
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_args(argv)
+    words = list(sys.argv[1:] if argv is None else argv)
+    program: list[str] = []
+    if words[:1] == ["run"]:
+        words[1:], program = run.split(words[1:])
+    arguments = _parser().parse_args(words, argparse.Namespace(program=program))
     try:
         return int(arguments.command(arguments))
-    except ArgumentError as error:
+    except TECompatError as error:
         print(f"te-compat: error: {error}.", file=sys.stderr)
         return 2
 
@@ -25,8 +29,9 @@ def _parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=f"te-compat {__version__}")
-    commands = parser.add_subparsers(required=True, metavar="{audit,doctor}")
+    commands = parser.add_subparsers(required=True, metavar="{audit,doctor,run}")
 
     audit.add_to(commands)
     doctor.add_to(commands)
+    run.add_to(commands)
     return parser

@@ -1,11 +1,6 @@
 """Runs a TransformerEngine release's own Python on a CPU.
 
-Three things are replaced, all at the native boundary: the loading of shared libraries (`loader`),
-the extension module (`native`), and the lowering of the two innermost attention primitives
-(`kernel`). Everything above them is the wheel as published.
+`installation` is the way in. It fetches a release (`fetch`), checks that it can run here
+(`dependencies`), and has `loader` replace its native parts with a model. Everything above the
+native parts is the wheel as published. `running` and `pytest_options` do this for a whole program.
 """
-
-from te_compat._src.testing.loader import install
-from te_compat._src.testing.native import machine
-
-__all__ = ["install", "machine"]

@@ -1,0 +1,49 @@
+"""The packages that each release's Python needs, and whether the installed ones fit."""
+
+import importlib.util
+import shlex
+from importlib import metadata
+
+from packaging.specifiers import SpecifierSet
+from packaging.version import Version
+
+from te_compat._src.testing import choices
+from te_compat._src.testing.errors import MisfitError, SetupError
+from te_compat._src.testing.releases import BY_VERSION, JAX_0_4
+
+_IMPORTED_BY_TE = ("jax", "flax", "pydantic")
+
+
+def requirements(release: str) -> tuple[str, ...]:
+    """What to install with pip so that `release` can run over the modelled kernel.
+
+    Releases before 2.3 need an old JAX, which is pinned together with its flax. Later ones get
+    only a lower bound, so that a project's own pins decide.
+    """
+    row = BY_VERSION[choices.release(release)]
+    pins = row.stack.requirements
+    return *(pin.replace("==", ">=") if row.has_shardy else pin for pin in pins), "pydantic"
+
+
+def check_installed() -> None:
+    if missing := [name for name in _IMPORTED_BY_TE if not importlib.util.find_spec(name)]:
+        raise SetupError(
+            f"TransformerEngine's Python needs {' and '.join(missing)}. Run "
+            f"`pip install {' '.join(missing)}`, or install te-compat with its extra `testing`"
+        )
+
+
+def check_fit(release: str) -> None:
+    """Raise if the installed JAX is one that `release` is known not to run on."""
+    row = BY_VERSION[release]
+    fitting = "<0.6" if row.stack == JAX_0_4 else ">=0.5" if row.has_shardy else ">=0.5,<0.7"
+    if not SpecifierSet(fitting).contains(Version(metadata.version("jax")), prereleases=True):
+        raise misfit(release)
+
+
+def misfit(release: str, cause: str = "") -> MisfitError:
+    found = " and ".join(f"{name} {metadata.version(name)}" for name in ("jax", "flax"))
+    return MisfitError(
+        f"TransformerEngine {release} cannot run on {found}{cause and f' ({cause})'}. "
+        f"It runs after `pip install {shlex.join(BY_VERSION[release].stack.requirements)}`"
+    )

@@ -1,0 +1,142 @@
+"""`install`: make this process, and those that it starts, run a release over the model."""
+
+import dataclasses
+import importlib.util
+import json
+import os
+import sys
+from importlib import metadata
+from pathlib import Path
+
+from te_compat._src.te.detect import detect
+from te_compat._src.testing import choices, dependencies, loader, native, tally
+from te_compat._src.testing.errors import SetupError
+from te_compat._src.testing.fetch import fetch
+
+SETUP_VARIABLE = "TE_COMPAT_MODELLED"
+_STARTUP = str(Path(__file__).with_name("startup"))
+_PACKAGE = "transformer_engine"
+
+
+@dataclasses.dataclass(frozen=True)
+class Setup:
+    """A release that is on disk, and the machine that the model is to report."""
+
+    release: str
+    folder: str
+    """The entry of `sys.path` that holds its Python."""
+    gpu: str = "sm90"
+    cudnn: str = "9.26.0"
+
+    def __str__(self) -> str:
+        machine = self.gpu if self.is_rocm else f"{self.gpu}, cuDNN {self.cudnn}"
+        return f"TransformerEngine {self.release} over the modelled kernel ({machine})"
+
+    @property
+    def is_rocm(self) -> bool:
+        return self.gpu == choices.ROCM_GPU
+
+    def variables(self) -> dict[str, str]:
+        """The environment variables that make a new process start with this setup."""
+        path = filter(None, [_STARTUP, *os.environ.get("PYTHONPATH", "").split(os.pathsep)])
+        return {
+            SETUP_VARIABLE: json.dumps({"prefix": sys.prefix, **dataclasses.asdict(self)}),
+            "PYTHONPATH": os.pathsep.join(dict.fromkeys(path)),
+            "JAX_PLATFORMS": "cpu",
+        }
+
+
+current: Setup | None = None
+"""What this process runs, once the model is installed."""
+
+
+def install(
+    release: str | None = None, *, gpu: str | None = None, cudnn: str | None = None
+) -> None:
+    """Run a TransformerEngine release's own Python on the CPU, over a model of its kernel.
+
+    Call it before TransformerEngine is imported and before JAX first computes. It lasts for the
+    process, and Python processes that this one starts inherit it. From then on
+    ``implementation=None`` means ``"te"``. A later call may change `gpu` and `cudnn`.
+
+    Args:
+        release: A version such as ``"2.13"``, which is fetched unless the cache has it. None means
+            the one that is importable, and never uses the network.
+        gpu: The architecture to model, such as ``"sm80"``. The default is ``"sm90"``, unless an
+            earlier call or ``te-compat run`` chose another.
+        cudnn: The version of cuDNN to model. The default is ``"9.26"``, with the same exception.
+
+    Raises:
+        ArgumentError: The release, GPU or version of cuDNN is unknown.
+        TECompatError: The release cannot be fetched, the installed packages cannot run it, or
+            this process has another TransformerEngine already.
+    """
+    named = None if release is None else choices.release(release)
+    machine = read_machine(gpu, cudnn)
+    if current is None and _PACKAGE in sys.modules:
+        raise SetupError(
+            "TransformerEngine is already imported, so its kernel can no longer be replaced. Call "
+            "te_compat.testing.install before that import, or start with `te-compat run`"
+        )
+    if current and named not in (None, current.release):
+        raise SetupError(
+            f"this process already runs TransformerEngine {current.release}, and cannot change to "
+            f"{named}. `te-compat run --te {current.release},{named}` gives each its own process"
+        )
+    setup = dataclasses.replace(current or prepare(named), **machine)
+    if current and setup.is_rocm != current.is_rocm:
+        raise SetupError(
+            f"this process already models {current.gpu}, and cannot change to another vendor's "
+            f"GPU. Ask for {setup.gpu} in the first call, or with `te-compat run --gpu`"
+        )
+    activate(setup)
+    os.environ.update(setup.variables())
+
+
+def read_machine(gpu: str | None, cudnn: str | None) -> dict[str, str]:
+    """The fields of a `Setup` that these arguments choose."""
+    fields = {} if gpu is None else {"gpu": choices.gpu(gpu)}
+    return fields if cudnn is None else fields | {"cudnn": choices.cudnn(cudnn)}
+
+
+def prepare(release: str | None) -> Setup:
+    """Check that a known release, or the importable one, can run here, and get it onto the disk."""
+    dependencies.check_installed()
+    if release:
+        dependencies.check_fit(release)
+        return Setup(release, str(fetch(release)))
+    spec = importlib.util.find_spec(_PACKAGE)
+    found = next(iter(metadata.distributions(name=_PACKAGE)), None)
+    if not (spec and spec.origin and found):
+        raise SetupError(
+            "no TransformerEngine is installed. Name a release to fetch, such as "
+            f'install("{choices.RELEASES[-1]}") or --te {choices.RELEASES[-1]}'
+        )
+    if found.version in choices.RELEASES:
+        dependencies.check_fit(found.version)
+    return Setup(found.version, str(Path(spec.origin).parents[1]))
+
+
+def activate(setup: Setup) -> None:
+    """Apply `setup` to this process. Imports neither JAX nor TransformerEngine."""
+    global current
+    # On every call, because pytest-xdist replaces a worker's path after the worker has started.
+    if setup.folder not in sys.path:
+        sys.path.insert(0, setup.folder)
+    if setup == current:
+        return
+    if current is None:
+        loader.install(setup.release, setup.is_rocm)
+        tally.start()
+        detect.cache_clear()
+    current = setup
+    major, minor, patch = map(int, setup.cudnn.split("."))
+    native.machine.cudnn = major, minor, patch
+    # The model knows only NVIDIA's limits, so it takes Hopper's for an AMD GPU.
+    native.machine.compute_capability = 90 if setup.is_rocm else int(setup.gpu.removeprefix("sm"))
+
+    if misc := sys.modules.get(f"{_PACKAGE}.jax.cpp_extensions.misc"):
+        misc.get_cudnn_version.cache_clear()
+    if jax := sys.modules.get("jax"):
+        jax.config.update("jax_platforms", "cpu")
+        jax.clear_caches()  # What was traced so far chose its kernels for another machine.

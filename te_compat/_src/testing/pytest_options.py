@@ -1,0 +1,106 @@
+"""The pytest options ``--te``, ``--te-gpu``, ``--te-cudnn`` and ``--te-require-packed``.
+
+pytest loads this module wherever te_compat is installed, so it does nothing, and imports nothing,
+unless one of them is given or the model is in use.
+"""
+
+import argparse
+import contextlib
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import pytest
+
+from te_compat.errors import TECompatError
+
+_INSTALLATION = "te_compat._src.testing.installation"
+_NO_PACKED_KERNEL = (
+    "--te-require-packed: no test ran TransformerEngine's packed kernel, so a release could break "
+    "packed attention unnoticed. Add a test that attends to packed rows in bf16 or fp16."
+)
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    add = parser.getgroup("te-compat").addoption
+    add(
+        "--te",
+        metavar="RELEASE",
+        help="run this TransformerEngine release, such as 2.13, on the CPU over a modelled kernel",
+    )
+    add("--te-gpu", metavar="GPU", help="the GPU to model (default: sm90)")
+    add("--te-cudnn", metavar="VERSION", help="the cuDNN to model (default: 9.26)")
+    add(
+        "--te-require-packed",
+        action="store_true",
+        help="fail the run if no test reaches the modelled kernel with packed input",
+    )
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    """A conftest.py may import TransformerEngine, so the model is installed before those load."""
+    _install(early_config.known_args_namespace)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_configure(config: pytest.Config) -> None:
+    _install(config.option)  # For when a conftest.py loaded this plugin, too late for the above.
+    is_worker = hasattr(config, "workerinput")
+    if config.option.te_require_packed and not (is_worker or config.option.collectonly):
+        from te_compat._src.testing import tally
+
+        stack = contextlib.ExitStack()
+        config.add_cleanup(stack.close)
+        config.pluginmanager.register(_PackedCheck(stack.enter_context(tally.keeping())))
+
+
+def _install(options: argparse.Namespace) -> None:
+    chosen = [getattr(options, name, None) for name in ("te", "te_gpu", "te_cudnn")]
+    if chosen == [None] * 3:
+        return
+    from te_compat._src.testing import choices, installation
+
+    text, gpu, cudnn = chosen
+    try:
+        release, *others = [None] if text is None else choices.releases(text)
+        if others:
+            raise pytest.UsageError(
+                f"--te takes one release. For several, use: te-compat run --te {text} -m pytest"
+            )
+        installation.install(release, gpu=gpu, cudnn=cudnn)
+    except TECompatError as error:
+        raise pytest.UsageError(f"{error}.") from error
+
+
+def _setup() -> object:
+    return getattr(sys.modules.get(_INSTALLATION), "current", None)
+
+
+def pytest_terminal_summary(terminalreporter: Any) -> None:
+    if setup := _setup():
+        terminalreporter.write_line(f"Ran on {setup}.")
+
+
+class _PackedCheck:
+    def __init__(self, events: Callable[[], set[str]]) -> None:
+        self._events = events
+        self._complaint = ""
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        from te_compat._src.testing import tally
+
+        events = self._events()
+        if session.exitstatus != pytest.ExitCode.OK or tally.PACKED in events:
+            return
+        session.exitstatus = pytest.ExitCode.TESTS_FAILED
+        if _setup() or tally.STARTED in events:
+            self._complaint = f"{_NO_PACKED_KERNEL} Kernel calls seen: {tally.describe(events)}."
+        else:
+            self._complaint = "--te-require-packed sees only the modelled kernel. Add --te RELEASE."
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        if self._complaint:
+            terminalreporter.write_line(f"FAILED {self._complaint}", red=True, bold=True)

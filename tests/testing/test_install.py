@@ -1,0 +1,89 @@
+"""`testing.install`, each time in a fresh process."""
+
+import sys
+
+import pytest
+
+from matrix import ROOT
+from tests.testing.stand_ins import MISFIT, NEW, OLD
+
+START = "import subprocess, sys; from te_compat import testing\n"
+REPORT = """
+import transformer_engine, transformer_engine_jax as native
+gpu, cudnn = native.get_device_compute_capability(0), native.get_cudnn_version()
+print(transformer_engine.__version__, gpu, cudnn)
+"""
+
+
+def last_line(done):
+    return done.stderr.splitlines()[-1]
+
+
+def test_importing_and_installing_import_neither_jax_nor_te(python, cache):
+    code = (
+        f"testing.install('{NEW}'); assert not {{'jax', 'transformer_engine'}} & {{*sys.modules}}"
+    )
+    done = python("-c", START + code + REPORT)
+    assert done.stdout.split() == [NEW, "90", "92600"], done.stderr
+
+
+def test_a_child_inherits_the_latest_machine_and_keeps_its_own_sitecustomize(python, cache):
+    code = f"""
+testing.install('{NEW}', gpu='sm80')
+testing.install(cudnn='9.19')
+subprocess.run([sys.executable, '-c', {REPORT!r}])
+"""
+    files = {"site/sitecustomize.py": "print('own', flush=True)"}
+    done = python("-c", START + code, files=files, PYTHONPATH=f"{ROOT}:site")
+    assert done.stdout.split() == ["own", "own", NEW, "80", "91900"], done.stderr
+
+
+def test_a_child_in_another_environment_is_left_alone(python, cache):
+    assert python("-m", "venv", "--without-pip", "other").returncode == 0
+    child = "import sys; print('te_compat' in sys.modules)"
+    code = f"testing.install('{NEW}'); subprocess.run(['other/bin/python', '-c', {child!r}])"
+    assert python("-c", START + code).stdout == "False\n"
+
+
+def test_without_a_release_the_importable_one_is_taken(python, cache):
+    path = f"{ROOT}:{cache}/transformer-engine-{OLD}"
+    assert python("-c", START + "testing.install()" + REPORT, PYTHONPATH=path).stdout.startswith(
+        OLD
+    )
+    code = f"testing.install('{NEW}')"
+    assert python("-c", START + code + REPORT, PYTHONPATH=path).stdout.startswith(NEW)
+
+
+@pytest.mark.parametrize(
+    ("code", "words"),
+    [
+        ("sys.modules['transformer_engine'] = sys; testing.install()", "already imported"),
+        (f"testing.install('{OLD}'); testing.install('{NEW}')", f"run --te {OLD},{NEW}"),
+        (f"testing.install('{OLD}'); testing.install(gpu='gfx942')", "another vendor"),
+        (f"testing.install('{MISFIT}')", "It runs after `pip install jax=="),
+        (f"sys.modules['pydantic'] = None; testing.install('{NEW}')", "pip install pydantic`"),
+    ],
+)
+def test_each_obstacle_is_named(python, cache, code, words):
+    assert words in last_line(python("-c", START + code))
+
+
+@pytest.mark.te
+@pytest.mark.modelled
+@pytest.mark.thorough
+def test_a_real_wheel_after_jax_has_run_and_on_a_second_machine(python):
+    code = """
+import jax, te_compat
+x = jax.numpy.ones((1, 8, 2, 64), "bfloat16")
+testing.install()
+with testing.kernel_calls() as calls:
+    te_compat.fused_attention(x, x, x, is_causal=True, implementation="te")
+print(len(calls), te_compat.detect().modelled)
+from transformer_engine.jax.cpp_extensions.misc import get_cudnn_version
+get_cudnn_version()
+testing.install(cudnn="9.19")
+print(*get_cudnn_version())
+"""
+    wheel = sys.modules["transformer_engine"].__path__[0] + "/.."
+    done = python("-c", START + code, PYTHONPATH=f"{ROOT}:{wheel}")
+    assert done.stdout.split() == ["1", "True", "9", "19", "0"], done.stderr
