@@ -1,10 +1,9 @@
-"""`nox` runs everything that needs no GPU. docs/testing.md describes the sessions."""
+"""`nox` runs everything that needs no GPU. docs/development.md describes the sessions."""
 
 import os
+import shutil
 import subprocess
 import sys
-import tempfile
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -13,32 +12,21 @@ import nox
 
 sys.path.insert(0, str(Path(__file__).parent))
 
-from matrix import ROOT, environments, new_releases, real_kernel
-from matrix.mutations import MUTATIONS, is_caught
-from te_compat._src.testing.releases import (
-    BUILDS,
-    BY_VERSION,
-    JAX_0_4,
-    NEWEST,
-    RELEASES,
-    THOROUGH,
-    Stack,
-)
+from matrix import ROOT, coverage, environments, mutations, new_releases, real_kernel
+from te_compat._src.testing.releases import BUILDS, BY_VERSION, JAX_0_4, NEWEST, RELEASES, Stack
 
-nox.options.sessions = ["lint", "matrix"]
+nox.options.sessions = ["matrix"]
 nox.options.default_venv_backend = "none"  # Most sessions share the environments of their stack.
+# Where this is set, every process would compile JAX's source again, which takes seconds.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+os.environ["TE_COMPAT_CACHE_DIR"] = str(environments.WHEELS)
 
 LINT = Stack("lint", (*NEWEST.requirements, "ruff", "mypy"))
-CORE_STACKS = (NEWEST, JAX_0_4)
-ON_NEWEST = [release for release in RELEASES if release.has_shardy]
+WITH_SHARDY = [release.version for release in RELEASES if release.has_shardy]
 
 
-def each(name, values, label):
+def each(name, values, label=str):
     return nox.parametrize(name, [nox.param(value, id=label(value)) for value in values])
-
-
-def each_release(releases):
-    return each("release", releases, lambda release: release.version)
 
 
 def recording(session, tier, name):
@@ -46,18 +34,81 @@ def recording(session, tier, name):
     return session.posargs or [f"--results={ROOT}/matrix/results/{tier}/{name}.json"]
 
 
-def pytest(session, stack, *arguments, wheel=None):
-    kernel = "--kernel=modelled" if wheel else "--kernel=none"
+def pytest(session, stack, *arguments, **variables):
     command = environments.python_for(stack), "-m", "pytest", "-q", "-p", "no:cacheprovider"
-    variables = environments.variables(wheel) if wheel else {}
     if stack != NEWEST:  # Faster for small programs. A JAX that lacked the flag would abort.
         variables["XLA_FLAGS"] = "--xla_cpu_parallel_codegen_split_count=1"
-    session.run(*command, kernel, *arguments, env=variables)
+    else:
+        arguments += ("--unpinned-jax",)
+    with environments.compilation_cache(stack) as cache:
+        session.run(*command, *arguments, env=variables | cache)
 
 
 def in_parallel(function, items):
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         return list(pool.map(function, items))
+
+
+def prepare(versions):
+    """Make the environments and fetch the wheels, before sessions race to do so."""
+    in_parallel(environments.python_for, {release.stack for release in RELEASES} | {NEWEST})
+    in_parallel(environments.wheel, versions)
+
+
+def run_sessions(session, names):
+    """Run the sessions in this order, one for each CPU at a time. Fails if one of them does."""
+
+    def passes(name):
+        start = time.monotonic()
+        command = sys.executable, "-m", "nox", "--no-color", "-s", name
+        done = subprocess.run(
+            command,
+            env=os.environ | {"MATRIX_SESSION": name},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+        shown = done.stdout if done.returncode else "\n".join(done.stdout.splitlines()[-3:])
+        print(f"==== {name}, {time.monotonic() - start:.0f} s\n{shown}", flush=True)
+        return done.returncode == 0
+
+    outcomes = in_parallel(passes, names)
+    if failed := [name for name, ok in zip(names, outcomes, strict=True) if not ok]:
+        session.error(f"failed: {', '.join(failed)}")
+    session.log(f"All {len(names)} sessions passed.")
+
+
+@nox.session
+def matrix(session):
+    """Every session that needs no GPU, and a check that docs/support.md is current."""
+    environments.forget_compiled_programs()  # They would pile up as the code changes.
+    prepare(BY_VERSION)
+    not_newest = environments.upgrade_newest()
+    whole = [version for version in reversed(BY_VERSION) if version not in coverage.REPRESENTED_BY]
+    # The long sessions come first, so that no CPU idles at the end. They also fill the cache.
+    names = [
+        *(f"te({version})" for version in whole),
+        "core(newest)",
+        "core(jax0.4)",
+        "lint",
+        "package",
+        *(f"te({version})" for version in coverage.REPRESENTED_BY),
+        *(f"newest({v})" for v in WITH_SHARDY if coverage.stack(v) != NEWEST),
+        *(f"build({build.name})" for build in BUILDS),
+    ]
+    try:
+        run_sessions(session, names)
+    finally:
+        if not_newest:
+            session.warn(not_newest)
+    session.notify("support", ["--check"])
+
+
+@nox.session
+def quick(session):
+    """ruff, mypy, the smoke tests on the last release, and the tests that compile nothing."""
+    environments.python_for(NEWEST)
+    run_sessions(session, ["smoke", "lint", "uncompiled"])
 
 
 @nox.session
@@ -70,100 +121,91 @@ def lint(session):
 
 
 @nox.session
-def matrix(session):
-    """The core, package, te, newest and build sessions, one for each CPU at a time."""
-    in_parallel(environments.python_for, {release.stack for release in RELEASES} | {NEWEST})
-    in_parallel(environments.wheel, BY_VERSION)
-    names = [
-        *(f"core({stack.name})" for stack in CORE_STACKS),
-        *(f"te({release.version})" for release in RELEASES),
-        "package",
-        *(f"newest({release.version})" for release in reversed(ON_NEWEST)),
-        *(f"build({build.name})" for build in BUILDS),
-    ]
-
-    def passes(name):
-        start = time.monotonic()
-        command = sys.executable, "-m", "nox", "--no-color", "-s", name
-        # Neighbouring releases lower to many of the same programs. JAX's cache is not safe for
-        # two writers, so each worker has its own.
-        variables = os.environ | {
-            "JAX_COMPILATION_CACHE_DIR": f"{compiled}/{threading.get_ident()}",
-            "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "1" if "core" in name else "0.1",
-        }
-        done = subprocess.run(
-            command, env=variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
-        )
-        shown = done.stdout if done.returncode else "\n".join(done.stdout.splitlines()[-3:])
-        print(f"==== {name}, {time.monotonic() - start:.0f} s\n{shown}", flush=True)
-        return done.returncode == 0
-
-    with tempfile.TemporaryDirectory() as compiled:
-        outcomes = in_parallel(passes, names)
-    failed = [name for name, ok in zip(names, outcomes, strict=True) if not ok]
-    if failed:
-        session.error(f"failed: {', '.join(failed)}")
-    session.log(f"All {len(names)} sessions passed.")
-    session.notify("support", ["--check"])
+def smoke(session):
+    """The smoke tests of both implementations, on the last release and the newest JAX."""
+    pytest(session, NEWEST, f"--te={coverage.LAST}", "-m", "smoke", *session.posargs)
 
 
 @nox.session
-@each("stack", CORE_STACKS, lambda stack: stack.name)
+def strict(session):
+    """The same, with JAX refusing to promote ranks and dtypes."""
+    arguments = f"--te={coverage.LAST}", "--strict-jax", "-m", "smoke"
+    pytest(session, NEWEST, *arguments, *session.posargs)
+
+
+@nox.session
+def uncompiled(session):
+    """The tests of the audit, the segment checks and the tools."""
+    folders = "tests/audit", "tests/segments", "tests/matrix"
+    pytest(session, NEWEST, "--kernel=none", "-m", "not thorough", *folders, *session.posargs)
+
+
+@nox.session
+@each("stack", (NEWEST, JAX_0_4), lambda stack: stack.name)
 def core(session, stack):
     """The tests that need no TransformerEngine, on the newest and the oldest JAX."""
-    pytest(session, stack, "-m", "" if stack == NEWEST else "not thorough", *session.posargs)
+    marks = "" if stack == NEWEST else "not thorough"
+    pytest(session, stack, "--kernel=none", "-m", marks, *session.posargs)
 
 
 @nox.session
-@each_release(RELEASES)
+@each("release", BY_VERSION)
 def te(session, release):
-    """The release's own Python over the modelled kernel."""
-    marks = "te" if release.version in THOROUGH else "te and not thorough"
-    arguments = "-m", marks, *recording(session, "cpu", release.version)
-    pytest(session, release.stack, *arguments, wheel=environments.wheel(release.version))
+    """The release's own Python over the modelled kernel. matrix/coverage.py chooses the tests."""
+    arguments = [f"--te={release}", "-m", coverage.selection(release)]
+    if whole := coverage.REPRESENTED_BY.get(release):
+        arguments.append(f"--represented-by={whole}")
+    pytest(session, coverage.stack(release), *arguments, *recording(session, "cpu", release))
 
 
 @nox.session
-@each_release(ON_NEWEST)
+@each("release", WITH_SHARDY)
 def newest(session, release):
-    """The smoke tests on the newest JAX; for the last release, all tests."""
-    marks = "te" if release == RELEASES[-1] else "te and smoke"
-    pytest(
-        session, NEWEST, "-m", marks, *session.posargs, wheel=environments.wheel(release.version)
-    )
+    """The release's smoke tests on the newest JAX."""
+    # In the matrix, other sessions are using the environment, and it has been upgraded already.
+    if "MATRIX_SESSION" not in os.environ and (not_newest := environments.upgrade_newest()):
+        session.warn(not_newest)
+    pytest(session, NEWEST, f"--te={release}", "-m", "te and smoke", *session.posargs)
 
 
 @nox.session
 @each("record", BUILDS, lambda build: build.name)
 def build(session, record):
-    """The smoke tests on a release's Python under the version string of another build."""
-    arguments = [f"--modelled-release={record.behaves_as}", "-m", "te and smoke and not modelled"]
-    arguments += ["--modelled-rocm"] * record.is_rocm + recording(session, "builds", record.name)
-    stack = BY_VERSION[record.behaves_as].stack
-    pytest(session, stack, *arguments, wheel=environments.relabelled(record))
+    """The single-device smoke tests on a release's Python, under another build's version string."""
+    arguments = [f"--te={record.behaves_as}", f"--reported-version={record.version}"]
+    arguments += ["--te-gpu=gfx942"] * record.is_rocm
+    arguments += ["-m", "te and smoke and not modelled", *recording(session, "builds", record.name)]
+    pytest(session, BY_VERSION[record.behaves_as].stack, *arguments)
 
 
-@nox.session(venv_backend="venv")
+@nox.session(venv_backend="uv")
 def package(session):
-    """The demo and the audit outside the checkout, installed from a wheel and from a git URL."""
+    """te_compat outside the checkout, in the example project, from a wheel and from a git URL."""
     scratch = Path(session.create_tmp()).absolute()
-    session.run("python", "-m", "pip", "wheel", "--quiet", "--no-deps", "-w", scratch, ROOT)
-    session.chdir(scratch)
-    for source in (*scratch.glob("*.whl"), f"git+{ROOT.as_uri()}"):
-        session.install(source)
+    session.run("uv", "build", "--quiet", "--wheel", "--out-dir", scratch, ROOT, external=True)
+    (wheel,) = scratch.glob("*.whl")
+    session.chdir(shutil.copytree(ROOT / "examples" / "tested_project", scratch / "project"))
+    session.env.update(TE_COMPAT=str(wheel), TE_COMPAT_CACHE_DIR=str(scratch / "cache"))
+    for source in f"git+{ROOT.as_uri()}", wheel.as_uri():
+        session.install("--reinstall-package=te-compat", f"te-compat[testing] @ {source}")
+        session.install("pytest", "nox")
         session.run("python", "-m", "te_compat.demo", "--implementation", "xla")
-        session.run("te-compat", "audit", ROOT / "examples")
+        session.run("te-compat", "audit", *(ROOT / "examples").glob("*.py"))
         typed = "import importlib.resources as r; r.files('te_compat').joinpath('py.typed').open()"
         session.run("python", "-c", typed)
-        session.run("python", "-m", "pip", "uninstall", "--quiet", "--yes", "te-compat")
+        session.run("te-compat", "run", "--te=2.13", "-m", "pytest", "-q", "--te-require-packed")
+    run = "te-compat", "run", "--te=2.11-2.12", "raw_te.py"
+    if "The first that fails is 2.12.0" not in session.run(*run, success_codes=[1], silent=True):
+        session.error("raw_te.py should pass on 2.11 and fail on 2.12")
+    session.run("nox", "-s", f"te({coverage.LAST})")
 
 
-@nox.session(venv_backend="venv")
-@each_release(RELEASES)
+@nox.session(venv_backend="uv")
+@each("release", BY_VERSION)
 def gpu(session, release):
     """Install the release with its libraries and run the suite on the real kernel, or fail."""
-    variables = real_kernel.install(session, release)
-    arguments = "--kernel=real", "-m", "te", *recording(session, "gpu", release.version)
+    variables = real_kernel.install(session, BY_VERSION[release])
+    arguments = "--kernel=real", "-m", "te", *recording(session, "gpu", release)
     session.run("python", "-m", "pytest", *arguments, env=variables)
 
 
@@ -183,13 +225,19 @@ def api(session):
     session.run(environments.python_for(NEWEST), "-m", "matrix.api")
 
 
-@nox.session
-def mutations(session):
+@nox.session(name="mutations")
+def take_workarounds_out(session):
     """Take each workaround out in turn, or those whose name has a given word; a test must fail."""
-    chosen = [m for m in MUTATIONS if all(word in m.workaround for word in session.posargs)]
-    in_parallel(environments.python_for, {release.stack for release in RELEASES} | {NEWEST})
-    in_parallel(environments.wheel, {mutation.release for mutation in chosen})
-    caught = in_parallel(is_caught, chosen)
+    words = session.posargs
+    chosen = [m for m in mutations.MUTATIONS if all(word in m.workaround for word in words)]
+    if not chosen:
+        session.error(f"no workaround's name has the words {words}")
+    prepare({mutation.release for mutation in chosen})
+    sound = in_parallel(mutations.passes_unmutated, chosen)
+    if not all(sound):
+        broken = [m.workaround for m, ok in zip(chosen, sound, strict=True) if not ok]
+        session.error(f"these tests fail before anything is taken out: {'; '.join(broken)}")
+    caught = in_parallel(mutations.is_caught, chosen)
     session.log(f"{sum(caught)} of {len(caught)} removals made a test fail.")
     if not all(caught):
         missed = [m.workaround for m, ok in zip(chosen, caught, strict=True) if not ok]
@@ -206,7 +254,9 @@ def unknown_releases(session):
         changes = new_releases.changes(environments.wheel(known), wheel)
         session.log("\n".join([f"Signatures from {known} to {version}:", *(changes or ["same"])]))
         try:
-            pytest(session, NEWEST, "-m", "te", wheel=wheel)
+            pytest(
+                session, NEWEST, "--kernel=modelled", "-m", "te", **environments.variables(wheel)
+            )
             outcomes.append(f"{version} (passes)")
         except nox.command.CommandFailed:
             outcomes.append(f"{version} (FAILS)")

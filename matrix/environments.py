@@ -1,69 +1,103 @@
-"""Environments that sessions share: one for each stack, and a folder for each release's wheel."""
+"""What the sessions share: an environment for each stack, the wheels, and compiled programs."""
 
+import contextlib
 import os
-import re
 import shutil
 import subprocess
 import sys
+import tempfile
+from pathlib import Path
 
 from matrix import ROOT
+from te_compat._src.testing.fetch import fetch
+from te_compat._src.testing.releases import NEWEST
 
 CACHE = ROOT / ".nox" / "shared"
-# TransformerEngine's Python imports pydantic. The wheel is installed without its dependencies,
-# because those are its CUDA libraries. The decoder example needs tqdm, and flax brings its optax.
-_FOR_TESTS = ("pytest", "hypothesis", "packaging", "tokenize-rt", "tomli", "pydantic", "tqdm")
+WHEELS = CACHE / "wheels"
+# TransformerEngine's Python imports pydantic. The decoder example needs tqdm, and flax brings its
+# optax. The tests of the pytest options run pytest-xdist.
+_FOR_TESTS = ("pytest", "pytest-xdist", "hypothesis", "pydantic", "tqdm")
 
 
-def _pip_install(python, *arguments):
-    subprocess.run([python, "-m", "pip", "install", "--quiet", *arguments], check=True)
-
-
-def _made_once(folder, recipe, make):
-    """Make `folder` anew, unless it was finished before from the same `recipe`."""
-    stamp = folder / ".recipe"
-    if not (stamp.exists() and stamp.read_text() == recipe):
-        shutil.rmtree(folder, ignore_errors=True)
-        make()
-        stamp.write_text(recipe)
-    return folder
+def _uv(*arguments, **options):
+    uv = shutil.which("uv", path=Path(sys.executable).parent) or shutil.which("uv")
+    if not uv:
+        sys.exit("The sessions make their environments with uv. Run: pip install uv")
+    return subprocess.run([uv, "--quiet", *arguments], check=True, **options)
 
 
 def python_for(stack):
-    folder = CACHE / stack.name
-    python = folder / "bin" / "python"
+    """The Python of the stack's environment, which is made or brought in line with the project."""
+    folder, project = CACHE / stack.name, ROOT / "pyproject.toml"
+    python, stamp = folder / "bin" / "python", folder / ".recipe"
     requirements = *stack.requirements, *_FOR_TESTS
-
-    def make():
-        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-        _pip_install(python, *requirements)
-
-    _made_once(folder, f"{sys.version} {requirements}", make)
+    recipe = f"{requirements}\n{project.read_text()}"
+    if not (stamp.exists() and stamp.read_text() == recipe):
+        if not python.exists():
+            _uv("venv", "--clear", "--python", sys.executable, folder)
+        _uv("pip", "install", "--python", python, "-r", project, *requirements)
+        stamp.write_text(recipe)
     return python
 
 
+def upgrade_newest():
+    """Upgrade the newest stack. If its JAX is still not the newest, returns a sentence on that."""
+    python = python_for(NEWEST)
+    resolve = "pip", "compile", "-", "--no-deps", "--no-header", "--no-annotate"
+    try:
+        upgrades = "--upgrade-package=jax", "--upgrade-package=jaxlib", "--upgrade-package=flax"
+        _uv("pip", "install", "--python", python, *upgrades, *NEWEST.requirements)
+        # No release of JAX is too new for this Python version.
+        newest = _output_of_uv(*resolve, "--python-version=3.99", input="jax").strip()
+    except subprocess.CalledProcessError:
+        return "The package index did not answer, so JAX may NOT be the newest."
+    installed = _output_of_uv("pip", "freeze", "--python", python).split()
+    if newest in installed:
+        return None
+    (found,) = (pin for pin in installed if pin.startswith("jax=="))
+    return (
+        f"The sessions on the newest JAX got {found}, NOT {newest}. That may need a newer Python "
+        f"than the one of {python}: delete its environment and run nox under the newer one."
+    )
+
+
+def _output_of_uv(*arguments, **options):
+    return _uv(*arguments, stdout=subprocess.PIPE, text=True, **options).stdout
+
+
 def wheel(version):
-    """The folder that holds this release's Python layer, as published."""
-    folder = CACHE / f"te-{version}"
-    # Some wheels exclude Python 3.13 for the sake of the extension, which is not used here.
-    options = "--no-deps", "--ignore-requires-python", "--no-compile", f"--target={folder}"
-    requirement = f"transformer-engine=={version}"
-    return _made_once(folder, version, lambda: _pip_install(sys.executable, *options, requirement))
-
-
-def relabelled(build):
-    """The folder of a real wheel whose metadata gives `build`'s version string."""
-    folder = CACHE / f"te-{build.name}"
-
-    def make():
-        shutil.copytree(wheel(build.behaves_as), folder)
-        (metadata,) = folder.glob("*.dist-info/METADATA")
-        text = metadata.read_text(encoding="utf-8")
-        text = re.sub(r"(?m)^Version: .*", f"Version: {build.version}", text, count=1)
-        metadata.write_text(text, encoding="utf-8")
-
-    return _made_once(folder, build.name, make)
+    """The folder that holds this release's Python, as published. It need not be in the table."""
+    return fetch(version, WHEELS)
 
 
 def variables(folder):
     """The environment variables under which the wheel in `folder` is importable."""
     return {"PYTHONPATH": os.fspath(folder)}
+
+
+@contextlib.contextmanager
+def compilation_cache(stack):
+    """Gives the environment variables for a JAX cache that holds earlier sessions' programs.
+
+    Releases lower to many of the same programs. JAX's cache is not safe for two writers, so each
+    session works on hard links in a folder of its own, and links its new programs back at the end.
+    """
+    shared = CACHE / "compiled" / stack.name
+    shared.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=shared.parent) as own:
+        _link_missing(shared, Path(own))
+        yield {
+            "JAX_COMPILATION_CACHE_DIR": own,
+            "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+        }
+        _link_missing(Path(own), shared)
+
+
+def forget_compiled_programs():
+    shutil.rmtree(CACHE / "compiled", ignore_errors=True)
+
+
+def _link_missing(source, target):
+    for name in set(os.listdir(source)) - set(os.listdir(target)):
+        with contextlib.suppress(FileExistsError):  # Another session has just added it.
+            os.link(source / name, target / name)

@@ -1,6 +1,5 @@
 """Takes each workaround out in turn, to show that a test then fails."""
 
-import os
 import shutil
 import subprocess
 import tempfile
@@ -147,21 +146,26 @@ MUTATIONS = (
 # fmt: on
 
 
+def passes_unmutated(mutation):
+    """Whether the mutation's tests exist and pass. Otherwise their failure would show nothing."""
+    return _test(mutation, ROOT) == 0
+
+
 def is_caught(mutation):
     """Run the mutation's tests on a changed copy of the project."""
-    stack = NEWEST if mutation.on_newest_jax else BY_VERSION[mutation.release].stack
     with tempfile.TemporaryDirectory() as scratch:
         copy = Path(scratch)
-        for folder in ("te_compat", "tests", "matrix"):
+        for folder in ("te_compat", "tests", "matrix", "examples", "benchmarks", "docs"):
             shutil.copytree(ROOT / folder, copy / folder)
         shutil.copy(ROOT / "pyproject.toml", copy)
         path = copy / "te_compat" / "_src" / mutation.file
         path.write_text(path.read_text().replace(mutation.old, mutation.new))
-        selection = "-k", f"({mutation.tests}) and not xla"
-        done = subprocess.run(
-            [environments.python_for(stack), "-m", "pytest", "--kernel=modelled", "-x", *selection],
-            cwd=copy,
-            env=os.environ | environments.variables(environments.wheel(mutation.release)),
-            capture_output=True,
-        )
-    return done.returncode == 1  # Tests ran and one failed, as opposed to none being found.
+        return _test(mutation, copy) == 1  # Tests ran and one failed.
+
+
+def _test(mutation, project):
+    """Run the mutation's tests in that folder, and return pytest's exit status."""
+    stack = NEWEST if mutation.on_newest_jax else BY_VERSION[mutation.release].stack
+    command = environments.python_for(stack), "-m", "pytest", "-x", "-p", "no:cacheprovider"
+    selection = f"--te={mutation.release}", "-k", f"({mutation.tests}) and not xla"
+    return subprocess.run([*command, *selection], cwd=project, capture_output=True).returncode

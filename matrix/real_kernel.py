@@ -1,8 +1,9 @@
-"""Installing a release with its native parts, by pip alone: the machine needs a driver and g++."""
+"""Installing a release with its native parts from PyPI. The machine needs a driver and g++."""
 
 import os
 from pathlib import Path
 
+from matrix import ROOT
 from te_compat._src.testing.releases import ON_GPU
 
 _FOR_BUILDING = "setuptools", "wheel", "pybind11", "ninja", "nvidia-cudnn-frontend"
@@ -15,7 +16,7 @@ def install(session, release):
     cuda, stack = release.cuda, ON_GPU if release.has_shardy else release.stack
     parts = [name + "-cu12" * (cuda == 12) for name in _CUDA_PARTS]
     session.install(*stack.requirements, f"jax[cuda{cuda}]", *parts, *_FOR_BUILDING)
-    session.install("pytest", "pydantic")
+    session.install("-r", ROOT / "pyproject.toml", "pytest", "hypothesis", "pydantic")
 
     (nvidia,) = (
         Path(session.virtualenv.location).absolute().glob("lib/python*/site-packages/nvidia")

@@ -81,10 +81,19 @@ def _outcome(record):
     return "-" if record is None else "passed" if record["passed"] else "FAILED"
 
 
+def _modelled_run(record):
+    if record is None:
+        return "-"
+    jax = "newest jax" if record["jax"] == "unpinned" else f"jax {record['jax']}"
+    if whole := record.get("represented_by"):
+        return f"smoke tests {_outcome(record)}, {jax}; like {whole}"
+    return f"{_outcome(record)}, {jax}"
+
+
 def _runs():
     for release in RELEASES:
         cpu, gpu = _load("cpu", release.version), _load("gpu", release.version)
-        cells = [release.version, f"{_outcome(cpu)}, jax {cpu['jax']}" if cpu else "-", "-", "-"]
+        cells = [release.version, _modelled_run(cpu), "-", "-"]
         if gpu:
             cudnn = ".".join(map(str, gpu["cudnn"] or ["none"]))
             cells[2] = f"{_outcome(gpu)}, {gpu['device']}, jax {gpu['jax']}, cuDNN {cudnn}"

@@ -20,7 +20,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.12"
-      - run: pip install nox
+      - run: pip install nox uv
       - run: nox
 
   oldest-python:
@@ -31,7 +31,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.10"
-      - run: pip install nox
+      - run: pip install nox uv
       - run: nox -s "core(jax0.4)" "te(1.10.0)" "te(2.21.0)"
 
   new-releases:
@@ -43,5 +43,5 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.12"
-      - run: pip install nox
+      - run: pip install nox uv
       - run: nox -s new-releases

@@ -1,16 +1,16 @@
-"""What the matrix covers. Supporting a new release starts with a row in `RELEASES`."""
+"""The table of releases. Supporting a new release starts with a row in `RELEASES`."""
 
 from typing import NamedTuple
 
 
 class Stack(NamedTuple):
-    """The packages of one shared environment."""
+    """A version of JAX, and a flax that goes with it."""
 
     name: str
     requirements: tuple[str, ...]
 
 
-# 1.x imports parts of JAX that 0.5 removed. This is also the oldest JAX that te_compat supports.
+# 1.x imports parts of JAX that 0.6 lacks. This is also the oldest JAX that te_compat supports.
 JAX_0_4 = Stack("jax0.4", ("jax==0.4.35", "jaxlib==0.4.35", "flax==0.10.2"))
 # The last JAX that partitions with GSPMD by default, which 2.1 and 2.2 need; all of 2.x runs on it.
 JAX_0_6 = Stack("jax0.6", ("jax==0.6.2", "flax==0.10.7"))
@@ -23,6 +23,7 @@ ON_GPU = Stack("jax0.11", ("jax==0.11.2", "flax"))
 class Release(NamedTuple):
     version: str
     stack: Stack
+    """The oldest of the stacks that it is tested on."""
     has_shardy: bool = True
     """It has Shardy rules, so it runs on the newest JAX too."""
     cuda: int = 13
@@ -59,8 +60,6 @@ RELEASES = (
     Release("2.20.2", JAX_0_6),
     Release("2.21.0", JAX_0_6),
 )
-THOROUGH = ("1.12.0", "2.13.0", "2.19.0")
-"""These also run the tests marked thorough, as the last release does on the newest JAX."""
 BY_VERSION = {release.version: release for release in RELEASES}
 
 SUPERSEDED = {"2.6.0": "2.6.0.post1"}
@@ -76,7 +75,7 @@ class Build(NamedTuple):
     is_rocm: bool = False
 
     @property
-    def name(self):
+    def name(self) -> str:
         return f"{self.version}-as-{self.behaves_as}"
 
 
