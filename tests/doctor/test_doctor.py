@@ -13,13 +13,18 @@ from te_compat._src.doctor import examine as doctor
 from te_compat._src.doctor import features, inventory, probe, report
 from te_compat._src.testing.releases import RELEASES
 from tests import checks
-from tests.audit.helpers import write
 from tests.environment import current
 
 LIBRARIES = {"wheel_lib/libtransformer_engine.so": "", "transformer_engine_jax.abi3.so": ""}
 WHOLE = dict.fromkeys(["transformer_engine" + part for part in ("", "_cu13", "_jax")], "2.13.0")
 INSTALL = "--no-build-isolation 'transformer-engine[jax,core-cu13]==2.13.0'"
 JAX = "__version__ = '0.6.2'\ndefault_backend = lambda: 'cpu'"
+
+
+def write(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
 
 
 @pytest.fixture
@@ -61,7 +66,7 @@ def raising(error):
 
 
 @pytest.mark.parametrize(
-    ("init", "layout", "problem", "mend"),
+    ("init", "layout", "problem", "fix"),
     [
         (
             raising("undefined symbol: cublasLtGroupedMatrixLayoutInit_internal"),
@@ -100,18 +105,16 @@ def raising(error):
         (
             raising("libcudnn.so: cannot open"),
             dict(distributions={"transformer_engine_rocm7": "2.8"}),
-            "unknown",
+            "wrong-vendor",
             "AMD",
         ),
     ],
     ids=lambda value: value if isinstance(value, str) and " " not in value else "",
 )
-def test_a_broken_import_gets_its_cause_its_error_and_its_mend(
-    examine, init, layout, problem, mend
-):
+def test_a_broken_import_gets_its_cause_its_error_and_its_fix(examine, init, layout, problem, fix):
     found = examine(init, **layout)
     first = found["problems"][0]
-    assert (found["status"], first["id"]) == ("broken", problem) and mend in first["mend"]
+    assert (found["status"], first["id"]) == ("broken", problem) and fix in first["mend"]
     assert first["error"] in first["traceback"]
     assert all(first[part] in report.render(found) for part in ("cause", "error", "mend"))
 

@@ -9,14 +9,15 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from te_compat import __version__
 from te_compat._src.doctor import diagnosis, inventory, probe
-from te_compat._src.doctor.diagnosis import Diagnosis, Symptom
 from te_compat._src.doctor.findings import JSON_VERSION, Findings, Problem, RunResult
 from te_compat._src.doctor.inventory import Inventory
 from te_compat._src.doctor.probe import Failure, Observations
+from te_compat._src.doctor.symptom import Diagnosis, Symptom
 
 _LINES_KEPT = 25
 """How many of the last lines of its output describe a process that crashed or hung."""
@@ -81,7 +82,7 @@ def conclude(installed: Inventory, observed: Observations, run: bool) -> Finding
     if observed.status is None:  # The import never returned, so only the metadata can tell.
         version = te.get(inventory.META)
         backend = "rocm" if "rocm" in " ".join([*te, *te.values()]) else "nvidia"
-    problems = list(_problems(installed, observed, is_rocm=backend == "rocm"))
+    problems = list(_problems(installed, observed, is_amd_build=backend == "rocm"))
     not_run = RunResult(passed=False, tolerance=None, errors={}) if run else None
     return Findings(
         version=JSON_VERSION,
@@ -103,14 +104,16 @@ def conclude(installed: Inventory, observed: Observations, run: bool) -> Finding
     )
 
 
-def _problems(installed: Inventory, observed: Observations, is_rocm: bool) -> Iterator[Problem]:
-    no_error = Symptom(installed, "", "", is_rocm)
+def _problems(
+    installed: Inventory, observed: Observations, is_amd_build: bool
+) -> Iterator[Problem]:
+    no_error = Symptom(installed, loaded=tuple(observed.libraries), is_amd_build=is_amd_build)
     # Two steps can fail for one reason. It is reported once, with the first error.
     diagnoses: dict[Diagnosis, Failure | None] = {}
     if observed.status == "absent":
         diagnoses[diagnosis.absent(no_error)] = None
     for step, failure in observed.failures.items():
-        found = diagnosis.diagnose(Symptom(installed, step, failure.traceback, is_rocm))
+        found = diagnosis.diagnose(replace(no_error, step=step, text=failure.traceback))
         if found.id == "unknown" and failure.kind == "hang":
             found = Diagnosis(
                 "hang", f"It hung while {step}.", "Check the GPU, or raise --timeout."

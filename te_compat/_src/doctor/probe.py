@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Literal
 
 from te_compat import UnsupportedError, detect
+from te_compat._src.doctor import libraries
 from te_compat._src.doctor.findings import FeatureSupport, Gpu, RunResult
 
 IMPORTING = "importing TransformerEngine"
@@ -21,7 +22,8 @@ STARTING = "starting JAX"
 PLANNING = "planning the kernels"
 RUNNING = "running the kernel"
 _LIBRARY = re.compile(
-    r"/.*/lib(cudart|cudnn|cublas|cublasLt|nvrtc|nccl|cuda|amdhip64|transformer_engine)\.so[\d.]*$",
+    rf"/.*/lib({'|'.join(library.stem for library in libraries.NVIDIA)}"
+    r"|cublasLt|cuda|amdhip64|transformer_engine)\.so[\d.]*$",
     re.MULTILINE,
 )
 
