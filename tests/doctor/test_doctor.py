@@ -9,10 +9,11 @@ import packaging
 import pytest
 
 import te_compat
+from te_compat._src import cli
 from te_compat._src.doctor import examine as doctor
 from te_compat._src.doctor import features, inventory, probe, report
 from te_compat._src.testing.releases import RELEASES
-from tests import checks
+from tests import checks, gaps
 from tests.environment import current
 
 LIBRARIES = {"wheel_lib/libtransformer_engine.so": "", "transformer_engine_jax.abi3.so": ""}
@@ -57,6 +58,7 @@ def test_the_json_is_pinned(examine):
         **dict(version=1, ok=False, te_compat=te_compat.__version__, status="absent", jax="0.6.2"),
         **dict(transformer_engine=None, backend=None, cudnn=None, distributions={}),
         **dict(python=found["python"], driver=found["driver"], gpus=[], libraries=[], features=[]),
+        "modelled": False,
         "run": dict(passed=False, tolerance=None, errors={}),
     }
 
@@ -148,11 +150,9 @@ def test_the_real_meta_wheel_alone(monkeypatch):
 
 @pytest.fixture
 def examine_here(monkeypatch):
-    """The doctor's steps in this process, where the modelled kernel counts as a GPU."""
+    """The doctor's steps in this process, for some of the features."""
     if current.kernel == "modelled":
-        gpus = [{"kind": "modelled", "architecture": "9.0"}]
-        monkeypatch.setitem(probe._STEPS, probe.STARTING, lambda x: setattr(x, "gpus", gpus))
-        whole = inventory.Inventory({"transformer-engine-cu13": "2.17.1"}, None, None, None)
+        whole = inventory.Inventory({"transformer-engine-cu13": "2.17.1"})
         monkeypatch.setattr(inventory, "take", lambda: whole)
 
     def examine_here(*names, run):
@@ -171,9 +171,25 @@ def test_a_working_release_passes_and_says_which_features_it_has(examine_here):
     found = examine_here("packed attention", "sinks", run=run)
     packed, sinks = found["features"]
     assert found["ok"] == packed["backward"] == checks.has_backward("te")
-    assert sinks["forward"] == (not current.before("2.10"))
-    assert ("rounding" in report.render(found)) == (found["ok"] and run)
+    assert sinks["forward"] == (not gaps.gaps_of("te", "packed sinks"))
+    assert found["modelled"] == (current.kernel == "modelled")
+    is_real_and_right = found["ok"] and run and not found["modelled"]
+    assert ("rounding" in report.render(found)) == is_real_and_right
     assert found["cudnn"] == (current.cudnn and ".".join(map(str, current.cudnn)))
+
+
+@pytest.mark.te
+@pytest.mark.modelled
+def test_over_the_model_the_command_says_so(monkeypatch, capsys):
+    monkeypatch.setattr(features, "FEATURES", features.FEATURES[:1])
+    monkeypatch.setattr(features, "errors_against_oracle", lambda: {"output": 0.001})
+    cli.main(["doctor", "--run"])
+    text = capsys.readouterr().out
+    for start in ("TransformerEngine ", "cuDNN", "Modelled features", "Error of", "No problem"):
+        (line,) = (line for line in text.splitlines() if line.startswith(start))
+        assert "modelled" in line.lower()
+    cli.main(["doctor", "--json"])
+    assert json.loads(capsys.readouterr().out)["modelled"] is True
 
 
 @pytest.mark.te

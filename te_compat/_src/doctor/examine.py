@@ -18,6 +18,7 @@ from te_compat._src.doctor.findings import JSON_VERSION, Findings, Problem, RunR
 from te_compat._src.doctor.inventory import Inventory
 from te_compat._src.doctor.probe import Failure, Observations
 from te_compat._src.doctor.symptom import Diagnosis, Symptom
+from te_compat._src.te import loading
 
 _LINES_KEPT = 25
 """How many of the last lines of its output describe a process that crashed or hung."""
@@ -29,6 +30,10 @@ _CHILD = (
 
 def examine(run: bool, timeout: int) -> Findings:
     steps = [probe.IMPORTING, probe.STARTING, probe.PLANNING, *[probe.RUNNING] * run]
+    if loading.is_modelled():
+        # A child might not inherit the model, and the model loads no library that could crash.
+        *_, observed = probe.observe(steps)
+        return conclude(inventory.take(), observed, run)
     observed = _in_another_process(steps, timeout)
     if observed.step == probe.IMPORTING:  # The import ended the process, but JAX may still start.
         jax_alone = _in_another_process([probe.STARTING], timeout)
@@ -90,6 +95,7 @@ def conclude(installed: Inventory, observed: Observations, run: bool) -> Finding
         te_compat=__version__,
         python=platform.python_version(),
         status=observed.status or "broken",
+        modelled=observed.modelled,
         transformer_engine=version,
         backend=backend,
         distributions=installed.distributions,
@@ -121,7 +127,7 @@ def _problems(
         elif found.id == "unknown" and failure.kind == "crash":
             found = found._replace(id="crash", cause=f"It crashed while {step}.")
         diagnoses.setdefault(found, failure)
-    if observed.gpus == []:
+    if observed.gpus == [] and not observed.modelled:
         diagnoses[diagnosis.no_gpu(no_error)] = None
     if observed.run and not observed.run["passed"]:
         fix = "Do not train on this installation: try another cuDNN or another release."

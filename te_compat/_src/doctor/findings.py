@@ -38,6 +38,7 @@ class Findings(TypedDict):
     te_compat: str
     python: str
     status: str
+    modelled: bool
     transformer_engine: str | None
     backend: str | None
     distributions: dict[str, str]

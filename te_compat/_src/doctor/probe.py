@@ -52,6 +52,7 @@ class Observations:
     status: str | None = None
     version: str | None = None
     backend: str | None = None
+    modelled: bool = False
     cudnn: str | None = None
     jax: str | None = None
     gpus: list[Gpu] | None = None
@@ -59,6 +60,10 @@ class Observations:
     run: RunResult | None = None
     libraries: list[str] = field(default_factory=list)
     """The paths of the GPU libraries that are loaded."""
+
+    @property
+    def has_kernel(self) -> bool:
+        return self.status == "ok" and bool(self.gpus or self.modelled)
 
 
 def main(path: str, *steps: str) -> None:
@@ -73,7 +78,7 @@ def observe(steps: Sequence[str]) -> Iterator[Observations]:
     """Yield the observations before each step, and once more after the last."""
     observed = Observations()
     for step in steps:
-        if step in (PLANNING, RUNNING) and not (observed.status == "ok" and observed.gpus):
+        if step in (PLANNING, RUNNING) and not observed.has_kernel:
             break
         observed.step = step
         yield observed
@@ -97,6 +102,7 @@ def _loaded_libraries() -> list[str]:
 def _import(observed: Observations) -> None:
     found = detect()
     observed.status, observed.backend = found.status, found.backend
+    observed.modelled = found.modelled
     observed.version = None if found.version is None else str(found.version)
     if found.error is not None:
         observed.failures[IMPORTING] = Failure.of(found.error)

@@ -25,6 +25,9 @@ def _inventory(found: Findings) -> Iterator[str]:
     if found["status"] != "absent":
         version = found["transformer_engine"] or "unknown version"
         te = f"{version} ({found['backend']}), {_STATUS[found['status']]}"
+    cudnn = found["cudnn"] or "unknown"
+    if found["modelled"]:
+        te, cudnn = f"{te}, over a modelled kernel", f"{cudnn}, modelled"
     gpus = [f"{gpu['kind']} ({gpu['architecture']})" for gpu in found["gpus"]]
     rows = {
         "te-compat": [f"{found['te_compat']} on Python {found['python']}"],
@@ -32,7 +35,7 @@ def _inventory(found: Findings) -> Iterator[str]:
         "JAX": [found["jax"] or "not installed"],
         "GPUs": [f"{gpus.count(gpu)} x {gpu}" for gpu in dict.fromkeys(gpus)],
         "Driver": [found["driver"] or "none found"],
-        "cuDNN in use": [found["cudnn"] or "unknown"],
+        "cuDNN in use": [cudnn],
         "Distributions": [f"{name} {version}" for name, version in found["distributions"].items()],
         "Libraries loaded": found["libraries"],
     }
@@ -44,7 +47,8 @@ def _features(found: Findings) -> Iterator[str]:
     if not found["features"]:
         yield from _rows("Fused features", ['none; implementation="xla" needs only JAX'])
         return
-    yield "Fused features, in bfloat16 and packed unless named otherwise:"
+    kind = "Modelled" if found["modelled"] else "Fused"
+    yield f"{kind} features, in bfloat16 and packed unless named otherwise:"
     for feature in found["features"]:
         answer = "yes" if feature["backward"] else "forward only" if feature["forward"] else "no"
         reason = f": {feature['reason']}" if feature["reason"] else ""
@@ -56,7 +60,8 @@ def _run(found: Findings) -> Iterator[str]:
     if run and not run["errors"]:
         yield "The packed forward and backward pass could not run."
     elif run:
-        yield f"Error of a packed forward and backward pass (at most {run['tolerance']:.0%}):"
+        kind = "modelled" if found["modelled"] else "packed"
+        yield f"Error of a {kind} forward and backward pass (at most {run['tolerance']:.0%}):"
         for name, error in run["errors"].items():
             label = name if name == "output" else f"{name} gradient"
             yield from _rows(f"  {label}", ["not finite" if error is None else f"{error:.2%}"])
@@ -70,6 +75,9 @@ def _problem(problem: Problem) -> Iterator[str]:
 
 
 def _verdict(found: Findings) -> str:
+    if found["modelled"]:
+        outcome = "No problem found" if found["ok"] else "Packed attention cannot train"
+        return f"{outcome} over the modelled kernel. No real kernel, cuDNN or GPU was checked."
     if not found["ok"]:
         return "TransformerEngine cannot train with packed attention here."
     if found["run"]:
