@@ -1,6 +1,7 @@
 """Chooses the kernel that the TransformerEngine tests run on. One suite serves every choice."""
 
 import functools
+import importlib
 import os
 import sys
 import tempfile
@@ -36,6 +37,7 @@ _KERNELS_FOR_MARKER = {
     "gpu": ("real",),
     "ranks": ("real",),
 }
+_MODULE_FOR_MARKER = {"nnx": "flax.nnx", "xdist": "xdist"}
 
 
 def pytest_addoption(parser):
@@ -116,11 +118,11 @@ def _install_model(config):
 
 
 @functools.cache
-def _nnx_imports():
+def _imports(module):
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            import flax.nnx  # noqa: F401
+            importlib.import_module(module)
     except ImportError:
         return False
     return True
@@ -131,8 +133,8 @@ def _can_run(marker):
 
     if marker == "benchmarks":
         return Version(current.jax) >= Version("0.11")
-    if marker == "nnx":
-        return _nnx_imports()
+    if marker in _MODULE_FOR_MARKER:
+        return _imports(_MODULE_FOR_MARKER[marker])
     return current.kernel in _KERNELS_FOR_MARKER.get(marker, [current.kernel])
 
 
@@ -147,7 +149,8 @@ def pytest_collection_modifyitems(config, items):
 def pytest_terminal_summary(terminalreporter):
     from tests.environment import current
 
-    left_out = [name for name in [*_KERNELS_FOR_MARKER, "benchmarks", "nnx"] if not _can_run(name)]
+    markers = *_KERNELS_FOR_MARKER, *_MODULE_FOR_MARKER, "benchmarks"
+    left_out = [name for name in markers if not _can_run(name)]
     terminalreporter.write_line(f"Ran on {current}. Not run here: tests marked {left_out}.")
 
 

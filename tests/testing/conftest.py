@@ -43,7 +43,7 @@ def variables(tmp_path):
     """An environment without the user's settings, whose only index is the one of `index`."""
     ours = "PIP_", "UV_", "TE_COMPAT_", "PYTEST_", "NVTE_"
     return {name: value for name, value in os.environ.items() if not name.startswith(ours)} | {
-        "PYTHONPATH": str(ROOT),
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.getenv("PYTHONPATH")])),
         "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
         "TE_COMPAT_CACHE_DIR": str(tmp_path / "cache"),
         "PIP_CONFIG_FILE": os.devnull,
@@ -56,16 +56,17 @@ def variables(tmp_path):
 
 @pytest.fixture
 def python(tmp_path, variables):
-    """Runs Python in an empty project, after writing `files` there."""
+    """Runs Python in an empty project, after writing `files` there, with `first` on its path."""
 
-    def python(*arguments, files=None, **changes):
+    def python(*arguments, files=None, first=None):
         for name, text in (files or {}).items():
             (tmp_path / name).parent.mkdir(exist_ok=True)
             (tmp_path / name).write_text(textwrap.dedent(text))
+        path = os.pathsep.join(map(str, filter(None, [first, variables["PYTHONPATH"]])))
         return subprocess.run(
             [sys.executable, *arguments],
             cwd=tmp_path,
-            env=variables | changes,
+            env=variables | {"PYTHONPATH": path},
             capture_output=True,
             text=True,
             timeout=300,

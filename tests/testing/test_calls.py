@@ -104,8 +104,9 @@ def test_a_block_may_lie_inside_a_mesh_or_a_trace():
 def test_a_process_that_ends_with_kernels_still_queued_runs_them_and_exits():
     script = """
 import sys, time
-from te_compat._src.testing import calls, loader
-loader.install()
+from te_compat import testing
+from te_compat._src.testing import calls
+testing.install()
 with calls.kernel_calls():
     assert "jax" not in sys.modules
 import jax, numpy as np, te_compat

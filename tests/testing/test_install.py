@@ -1,10 +1,7 @@
 """`testing.install`, each time in a fresh process."""
 
-import sys
-
 import pytest
 
-from matrix import ROOT
 from tests.testing.stand_ins import MISFIT, NEW, OLD
 
 START = "import subprocess, sys; from te_compat import testing\n"
@@ -13,6 +10,10 @@ import transformer_engine, transformer_engine_jax as native
 gpu, cudnn = native.get_device_compute_capability(0), native.get_cudnn_version()
 print(transformer_engine.__version__, gpu, cudnn)
 """
+ON_A_GPU = (
+    "from jax._src import xla_bridge as bridge; "
+    "bridge.backends_are_initialized = lambda: True; bridge.default_backend = lambda: 'gpu'"
+)
 
 
 def last_line(done):
@@ -34,7 +35,7 @@ testing.install(cudnn='9.19')
 subprocess.run([sys.executable, '-c', {REPORT!r}])
 """
     files = {"site/sitecustomize.py": "print('own', flush=True)"}
-    done = python("-c", START + code, files=files, PYTHONPATH=f"{ROOT}:site")
+    done = python("-c", START + code, files=files, first="site")
     assert done.stdout.split() == ["own", "own", NEW, "80", "91900"], done.stderr
 
 
@@ -46,12 +47,10 @@ def test_a_child_in_another_environment_is_left_alone(python, cache):
 
 
 def test_without_a_release_the_importable_one_is_taken(python, cache):
-    path = f"{ROOT}:{cache}/transformer-engine-{OLD}"
-    assert python("-c", START + "testing.install()" + REPORT, PYTHONPATH=path).stdout.startswith(
-        OLD
-    )
-    code = f"testing.install('{NEW}')"
-    assert python("-c", START + code + REPORT, PYTHONPATH=path).stdout.startswith(NEW)
+    folder = cache / f"transformer-engine-{OLD}"
+    for given, expected in ("", OLD), (repr(NEW), NEW):
+        done = python("-c", f"{START}testing.install({given}){REPORT}", first=folder)
+        assert done.stdout.startswith(expected), done.stderr
 
 
 @pytest.mark.parametrize(
@@ -60,6 +59,7 @@ def test_without_a_release_the_importable_one_is_taken(python, cache):
         ("sys.modules['transformer_engine'] = sys; testing.install()", "already imported"),
         (f"testing.install('{OLD}'); testing.install('{NEW}')", f"run --te {OLD},{NEW}"),
         (f"testing.install('{OLD}'); testing.install(gpu='gfx942')", "another vendor"),
+        (f"{ON_A_GPU}; testing.install('{NEW}')", "set JAX_PLATFORMS=cpu"),
         (f"testing.install('{MISFIT}')", "It runs after `pip install jax=="),
         (f"sys.modules['pydantic'] = None; testing.install('{NEW}')", "pip install pydantic`"),
     ],
@@ -84,6 +84,5 @@ get_cudnn_version()
 testing.install(cudnn="9.19")
 print(*get_cudnn_version())
 """
-    wheel = sys.modules["transformer_engine"].__path__[0] + "/.."
-    done = python("-c", START + code, PYTHONPATH=f"{ROOT}:{wheel}")
+    done = python("-c", START + code)
     assert done.stdout.split() == ["1", "True", "9", "19", "0"], done.stderr

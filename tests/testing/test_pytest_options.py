@@ -26,8 +26,8 @@ pytestmark = pytest.mark.usefixtures("cache")
         ("-k dense", 1),
         ("-k rows", 0),
         ("-k script", 0),
-        ("-k dense -p xdist -n 1", 1),
-        ("-k rows -p xdist -n 1", 0),
+        pytest.param("-k dense -p xdist -n 1", 1, marks=pytest.mark.xdist),
+        pytest.param("-k rows -p xdist -n 1", 0, marks=pytest.mark.xdist),
         ("--collect-only", 0),
     ],
 )

@@ -32,6 +32,11 @@ def test_the_program_gets_its_arguments_and_gives_its_status(python, program):
     assert f"{NEW} over the modelled kernel" in done.stderr
 
 
+def test_a_copy_beside_the_script_does_not_pass_for_the_release(python):
+    files = {"echo.py": ECHO, "transformer_engine/__init__.py": "__version__ = 'vendored'"}
+    assert python(*RUN, "--te", NEW, "echo.py", files=files).stdout == f"__main__ {NEW} []\n"
+
+
 def test_the_machine_reaches_spawned_workers_and_survives_an_install(python):
     code = """
     import multiprocessing, te_compat.testing, transformer_engine as te

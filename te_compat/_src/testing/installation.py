@@ -55,9 +55,9 @@ def install(
 ) -> None:
     """Run a TransformerEngine release's own Python on the CPU, over a model of its kernel.
 
-    Call it before TransformerEngine is imported and before JAX first computes. It lasts for the
-    process, and Python processes that this one starts inherit it. From then on
-    ``implementation=None`` means ``"te"``. A later call may change `gpu` and `cudnn`.
+    Call it before TransformerEngine is imported and, on a machine with a GPU, before JAX first
+    computes. It lasts for the process, and Python processes that this one starts inherit it. From
+    then on ``implementation=None`` means ``"te"``. A later call may change `gpu` and `cudnn`.
 
     Args:
         release: A version such as ``"2.13"``, which is fetched unless the cache has it. None means
@@ -78,6 +78,12 @@ def install(
             "TransformerEngine is already imported, so its kernel can no longer be replaced. Call "
             "te_compat.testing.install before that import, or start with `te-compat run`"
         )
+    if current is None and _has_jax_started_an_accelerator():
+        raise SetupError(
+            "JAX has already started on an accelerator, and the modelled kernel runs only on the "
+            "CPU. Call te_compat.testing.install before JAX first computes, or set "
+            "JAX_PLATFORMS=cpu"
+        )
     if current and named not in (None, current.release):
         raise SetupError(
             f"this process already runs TransformerEngine {current.release}, and cannot change to "
@@ -91,6 +97,12 @@ def install(
         )
     activate(setup)
     os.environ.update(setup.variables())
+
+
+def _has_jax_started_an_accelerator() -> bool:
+    # JAX has no public way to ask this that does not start a backend.
+    bridge = sys.modules.get("jax._src.xla_bridge")
+    return bool(bridge and bridge.backends_are_initialized() and bridge.default_backend() != "cpu")
 
 
 def read_machine(gpu: str | None, cudnn: str | None) -> dict[str, str]:
@@ -126,7 +138,7 @@ def activate(setup: Setup) -> None:
     if setup == current:
         return
     if current is None:
-        loader.install(setup.release, setup.is_rocm)
+        loader.install(setup.release, setup.folder, setup.is_rocm)
         tally.start()
         detect.cache_clear()
     current = setup

@@ -5,7 +5,6 @@ import importlib.machinery
 import os
 import sys
 from collections.abc import Sequence
-from importlib import metadata
 from types import CodeType, ModuleType
 
 from packaging.version import Version
@@ -15,18 +14,15 @@ from te_compat._src.testing import native
 _LOADER_CALLS = {"_load_library", "load_framework_extension"}
 
 
-def install(release: str | None = None, rocm: bool = False) -> None:
-    """Prepare the import of the wheel on `sys.path`. Imports neither it nor JAX.
-
-    `release` is the one whose native behaviour is modelled; by default, the wheel's own version.
-    """
-    native.machine.release = Version(release or metadata.version("transformer-engine"))
+def install(release: str, folder: str, rocm: bool) -> None:
+    """Prepare the import of the release that lies in `folder`. Imports neither it nor JAX."""
+    native.machine.release = Version(release)
     if rocm:
         native.module.NVTE_Fused_Attn_Backend.NVTE_CK = object()
     os.environ["NVTE_PROJECT_BUILDING"] = "1"  # The wheel then skips loading its core library.
     sys.modules["transformer_engine_jax"] = native.module
     sys.modules["transformer_engine.transformer_engine_jax"] = native.module
-    sys.meta_path.insert(0, _Finder())
+    sys.meta_path.insert(0, _Finder(folder))
 
 
 class _JaxPackageLoader(importlib.machinery.SourceFileLoader):
@@ -54,12 +50,18 @@ def _loads_library(statement: ast.stmt) -> bool:
 
 
 class _Finder:
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> importlib.machinery.ModuleSpec | None:
         if name in ("transformer_engine.pytorch", "transformer_engine.paddle"):
             # The wheel tries to import these, and goes on without them after an ImportError.
             raise ImportError(f"te_compat models TransformerEngine for JAX alone, not {name}")
+        if name == "transformer_engine":
+            # A copy beside the user's script would come first on the path, and pass for this one.
+            return importlib.machinery.PathFinder.find_spec(name, [self._folder])
         if name != "transformer_engine.jax":
             return None
         spec = importlib.machinery.PathFinder.find_spec(name, path)

@@ -1,8 +1,10 @@
 """The pytest options ``--te``, ``--te-gpu``, ``--te-cudnn`` and ``--te-require-packed``.
 
-pytest loads this module wherever te_compat is installed, so it does nothing, and imports nothing,
+pytest loads this module wherever te_compat is installed, so it does nothing, and imports little,
 unless one of them is given or the model is in use.
 """
+
+from __future__ import annotations  # pytest before 7 lacks some of the names, and loads this too.
 
 import argparse
 import contextlib
