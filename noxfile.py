@@ -13,7 +13,15 @@ import nox
 sys.path.insert(0, str(Path(__file__).parent))
 
 from matrix import ROOT, coverage, environments, mutations, new_releases, real_kernel
-from te_compat._src.testing.releases import BUILDS, BY_VERSION, JAX_0_4, NEWEST, RELEASES, Stack
+from te_compat._src.testing.releases import (
+    BUILDS,
+    BY_VERSION,
+    JAX_0_4,
+    JAX_0_6,
+    NEWEST,
+    RELEASES,
+    Stack,
+)
 
 nox.options.sessions = ["matrix"]
 nox.options.default_venv_backend = "none"  # Most sessions share the environments of their stack.
@@ -21,6 +29,7 @@ nox.options.default_venv_backend = "none"  # Most sessions share the environment
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 os.environ["TE_COMPAT_CACHE_DIR"] = str(environments.WHEELS)
 
+STACKS = NEWEST, JAX_0_6, JAX_0_4
 LINT = Stack("lint", (*NEWEST.requirements, "ruff", "mypy"))
 WITH_SHARDY = [release.version for release in RELEASES if release.has_shardy]
 
@@ -51,7 +60,7 @@ def in_parallel(function, items):
 
 def prepare(versions):
     """Make the environments and fetch the wheels, before sessions race to do so."""
-    in_parallel(environments.python_for, {release.stack for release in RELEASES} | {NEWEST})
+    in_parallel(environments.python_for, STACKS)
     in_parallel(environments.wheel, versions)
 
 
@@ -88,8 +97,9 @@ def matrix(session):
     # The long sessions come first, so that no CPU idles at the end. They also fill the cache.
     names = [
         *(f"te({version})" for version in whole),
-        "core(newest)",
-        "core(jax0.4)",
+        *(f"core({stack.name})" for stack in STACKS),
+        "tools",
+        "strict",
         "lint",
         "package",
         *(f"te({version})" for version in coverage.REPRESENTED_BY),
@@ -141,11 +151,18 @@ def uncompiled(session):
 
 
 @nox.session
-@each("stack", (NEWEST, JAX_0_4), lambda stack: stack.name)
+@each("stack", STACKS, lambda stack: stack.name)
 def core(session, stack):
-    """The tests that need no TransformerEngine, on the newest and the oldest JAX."""
+    """The tests that need no TransformerEngine, on the newest, a middle and the oldest JAX."""
     marks = "" if stack == NEWEST else "not thorough"
-    pytest(session, stack, "--kernel=none", "-m", marks, *session.posargs)
+    others = (f"--ignore={folder}" for folder in coverage.TOOLS)
+    pytest(session, stack, "--kernel=none", "-m", marks, *others, *session.posargs)
+
+
+@nox.session
+def tools(session):
+    """The tests of the commands that need no TransformerEngine. One JAX is enough for these."""
+    pytest(session, NEWEST, "--kernel=none", *coverage.TOOLS, *session.posargs)
 
 
 @nox.session

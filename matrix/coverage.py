@@ -3,6 +3,8 @@
 from te_compat._src.testing.releases import BY_VERSION, NEWEST, RELEASES
 
 LAST = RELEASES[-1].version
+TOOLS = "tests/audit", "tests/cli", "tests/doctor", "tests/matrix", "tests/testing"
+"""The folders whose tests do not depend on the version of JAX, unless they are marked `te`."""
 
 # The release on the left runs the whole suite. Those on its right have the same features, refusals
 # and known faults, so they run only the smoke tests. A release that is not listed runs everything.

@@ -32,7 +32,7 @@ jobs:
         with:
           python-version: "3.10"
       - run: pip install nox uv
-      - run: nox -s "core(jax0.4)" "te(1.10.0)" "te(2.21.0)"
+      - run: nox -s tools "core(jax0.4)" "te(1.10.0)" "te(2.21.0)"
 
   new-releases:
     if: github.event_name == 'schedule' || github.event_name == 'workflow_dispatch'
