@@ -36,7 +36,7 @@ class _Members(type):
 class _Module(types.ModuleType):
     def __getattr__(self, name: str) -> Any:
         if name.startswith(("NVTE_", "JAXX_")) or name == "QuantizeLayout":
-            setattr(self, name, _Members(name, (int,), {}))
+            setattr(self, name, _Members(name, (int,), {"value": property(int)}))
             return getattr(self, name)
         if name.startswith(("_", "get_ep_")):  # Expert parallelism is an optional part of a build.
             raise AttributeError(name)
