@@ -214,7 +214,7 @@ def package(session):
     run = "te-compat", "run", "--te=2.11-2.12", "raw_te.py"
     if "The first that fails is 2.12.0" not in session.run(*run, success_codes=[1], silent=True):
         session.error("raw_te.py should pass on 2.11 and fail on 2.12")
-    session.run("nox", "-s", f"te({coverage.LAST})")
+    session.run("nox", "-s", "te(1.13.0)", f"te({coverage.LAST})")
 
 
 @nox.session(venv_backend="uv")

@@ -14,7 +14,7 @@ _INTRODUCTION = """\
 # Support
 
 `nox -s support` writes this page from the records that the test sessions leave in
-`matrix/results`. [Testing](testing.md) says how to run them.
+`matrix/results`. [Development](development.md) says how to run them.
 
 | Cell | Meaning |
 |---|---|
