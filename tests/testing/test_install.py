@@ -21,7 +21,8 @@ def last_line(done):
 
 
 def test_importing_and_installing_import_neither_jax_nor_te(python, cache):
-    code = f"testing.install('{NEW}'); assert not {{'jax', 'numpy', 'transformer_engine'}} & {{*sys.modules}}"
+    heavy = {"jax", "numpy", "transformer_engine"}
+    code = f"testing.install('{NEW}'); assert not {heavy} & set(sys.modules)"
     done = python("-c", START + code + REPORT)
     assert done.stdout.split() == [NEW, "90", "92600"], done.stderr
 
