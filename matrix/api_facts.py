@@ -1,4 +1,4 @@
-"""What one wheel's JAX side offers, read from its source without running it.
+"""What one wheel's JAX side and its FP8 recipes offer, read without running its source.
 
 The keys and fields are those that `te_compat._src.audit.api.facts` describes.
 """
@@ -11,6 +11,8 @@ _BARE_BASES = {"ABC", "object"}
 _WRAPPERS = {"deprecate_wrapper", "DeprecatedEnum"}
 _PROPERTIES = {"property", "cached_property", "setter"}
 _READS_VARIABLE = re.compile(r'(?:getenv|environ\.get)\(\s*"(NVTE_\w+)"(?:, "(\d+)")?')
+_NAMES_SUCCESSOR = re.compile(r"\b(?:[Uu]ses?|renamed to) (?:\{__class__\}\.)?(\w+)")
+_IMPORTS_PYDANTIC = "from pydantic.dataclasses import dataclass"
 
 
 def read(folder):
@@ -21,7 +23,8 @@ def read(folder):
 class _Wheel:
     def __init__(self, package):
         self.facts, self.names, self.fields, self.paths = {}, {}, {}, {}
-        for path in sorted((package / "jax").rglob("*.py")):
+        self.pydantic_modules = set()
+        for path in [*package.glob("common/recipe/*.py"), *sorted(package.glob("jax/**/*.py"))]:
             parts = path.relative_to(package).with_suffix("").parts
             if parts[-1] != "setup":  # The extension's build script.
                 self.paths[".".join(parts).removesuffix(".__init__")] = path
@@ -33,9 +36,11 @@ class _Wheel:
             return
         self.facts[module], self.names[module] = {"kind": "module"}, set()
         source = self.paths[module].read_text(encoding="utf-8")
+        if _IMPORTS_PYDANTIC in source:
+            self.pydantic_modules.add(module)
         for node in _unconditional(ast.parse(source).body):
             self.statement(module, node)
-        for variable, default in _READS_VARIABLE.findall(source):
+        for variable, default in _READS_VARIABLE.findall(source) if module[:3] == "jax" else ():
             self.facts[f"${variable}"] = {"kind": "variable", "default": default}
 
     def define(self, module, name, fact):
@@ -63,7 +68,9 @@ class _Wheel:
         wrapped = isinstance(value, ast.Call) and _last_name(value.func) in _WRAPPERS
         source = value.args[0] if wrapped else value
         fact = isinstance(source, ast.Name) and self.reference(module, source.id)
-        return (fact or {"kind": "value"}) | ({"deprecated": True} if wrapped else {})
+        return (fact or {"kind": "value"}) | (
+            {"deprecated": {"": _successor(value)}} if wrapped else {}
+        )
 
     def reference(self, module, name):
         """The fact for another name of this object, which points straight at its definition."""
@@ -129,6 +136,8 @@ class _Wheel:
         if fact["kind"] == "layer" or "dataclass" in decorators or "NamedTuple" in foreign:
             self.fields[key] |= dict(_fields(node, methods.get("__post_init__")))
             fact["parameters"] = list(self.fields[key].values())
+            if "dataclass" in decorators and module in self.pydantic_modules:
+                fact["ignores_unknown_keywords"] = True
             if fact["kind"] == "layer":
                 fact["parameters"] += ["parent=None", "name=None"]
             if "__post_init__" in methods:
@@ -221,20 +230,36 @@ def _compared_to_none(test, operator):
 
 
 def _deprecations(function):
-    """Notices that the function always gives, or gives whenever an argument is not None."""
-    notices = [node.lineno for node in function.body if _is_notice(node)]
+    """Warnings that the function always gives, or gives whenever an argument is set."""
+    notices = list(filter(_is_notice, function.body))
     if notices and not any(
-        isinstance(node, ast.Return) and node.lineno < notices[0] for node in ast.walk(function)
+        isinstance(node, ast.Return) and node.lineno < notices[0].lineno
+        for node in ast.walk(function)
     ):
-        return {"deprecated": True}
-    arguments = [
-        _compared_to_none(node.test, ast.IsNot)
-        for node in function.body
-        if isinstance(node, ast.If) and any(map(_is_notice, node.body))
-    ]
+        return {"deprecated": {"": _successor(notices[0])}}
     parameters = {x.arg for x in function.args.args + function.args.kwonlyargs}
-    found = [x for x in arguments if x and (x in parameters or function.name == "__post_init__")]
-    return {"deprecated_arguments": found} if found else {}
+    found = {
+        name: _successor(notice)
+        for node in function.body
+        if isinstance(node, ast.If) and (name := _tested_for_a_value(node.test))
+        if name in parameters or function.name == "__post_init__"
+        for notice in filter(_is_notice, node.body)
+    }
+    return {"deprecated": found} if found else {}
+
+
+def _tested_for_a_value(test):
+    """The name in ``name is not None`` or ``name >= 0``."""
+    match test:
+        case ast.Compare(left, [ast.GtE()], [ast.Constant(0)]):
+            return _last_name(left)
+    return _compared_to_none(test, ast.IsNot)
+
+
+def _successor(notice):
+    """The name that a warning tells users to move to, or ""."""
+    match = _NAMES_SUCCESSOR.search(ast.unparse(notice))
+    return match[1] if match else ""
 
 
 def _is_notice(node):

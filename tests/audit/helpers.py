@@ -4,7 +4,7 @@ import tempfile
 import textwrap
 from pathlib import Path
 
-from te_compat._src.audit.project import audit
+from te_compat._src.audit.run import audit
 
 IMPORTS = """
 import transformer_engine
@@ -30,7 +30,8 @@ def write(folder, files):
 
 def report_of(code, start=None, end=None, *, with_setup=True, others=None):
     with tempfile.TemporaryDirectory() as folder:
-        files = {"main.py": IMPORTS + textwrap.dedent(code), **(others or {})}
+        text = IMPORTS + textwrap.dedent(code) + "\nimport setup_te" * with_setup
+        files = {"main.py": text, **(others or {})}
         write(folder, files | ({"setup_te.py": SETUP} if with_setup else {}))
         report = audit([folder], start, end)
     assert not report.errors

@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from te_compat._src.audit.files import parsing, source
-from te_compat._src.audit.project import audit
+from te_compat._src.audit.run import audit
 from tests.audit.helpers import write
 
 IMPORT = "from transformer_engine.jax import MeshResource"
@@ -97,7 +97,7 @@ def test_a_notebook_in_another_language_is_not_python():
         ("a.py", BREAKS + "x" + ".x" * parsing.MAX_NESTING, "more than 200 levels"),
         ("a.py", "x" + "+x" * 200_000, "more than 200 levels"),
         ("a.py", "(" * 1000 + ")" * 1000, "nested"),
-        ("a.ipynb", "{", "not JSON"),
+        ("a.ipynb", "{ ", "not JSON"),
         ("a.ipynb", "[" * 100_000, "not JSON"),
         ("a.ipynb", '{"worksheets": []}', "format 4"),
         ("a.ipynb", '{"cells": [{"cell_type": "code", "source": "\\ud800"}]}', "not valid text"),
@@ -105,10 +105,64 @@ def test_a_notebook_in_another_language_is_not_python():
     ids=lambda value: value if len(value) < 30 and isinstance(value, str) else "",
 )
 def test_an_unreadable_file_is_named_and_the_rest_goes_on(name, content, cause):
-    report = audited({name: content, "z.py": BREAKS})
+    content = content.encode() if isinstance(content, str) else content
+    sign = b"\n# transformer_engine"
+    if name.endswith("ipynb"):
+        sign, content = b"", content.replace(b"{", b'{"transformer_engine": 0, ', 1)
+        content += b'"transformer_engine"' * (b"{" not in content)
+    report = audited({name: content + sign, "z.py": BREAKS})
     assert paths_of(report) == ["z.py"] and report.exit_status == 2
     ((path, message),) = report.errors
     assert path == name and cause in message
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.py", "print 'old'"),
+        ("a.py", "x = 1".encode("utf-16")),
+        ("a.py", b"#" * (source.MAX_MIB << 20) + b"#"),
+        ("a.ipynb", ""),
+        ("a.ipynb", notebook("x = <YOUR TOKEN>")),
+    ],
+    ids=["Python 2", "UTF-16", "large", "empty notebook", "placeholder"],
+)
+def test_an_unreadable_file_without_a_sign_of_te_is_only_named(name, content):
+    report = audited({name: content, "z.py": IMPORT})
+    assert [path for path, _ in report.skipped] == [name] and report.exit_status == 0
+
+
+def test_an_unreadable_file_that_imports_a_wrapper_of_te_is_an_error():
+    assert audited({"a.py": "import wrapper\nprint 'old'", "wrapper.py": IMPORT}).exit_status == 2
+
+
+def test_a_linked_folder_is_audited_once_and_a_loop_is_named():
+    write(".", {"outside/a.py": BREAKS, "src/own/b.py": BREAKS})
+    for link, target in {"linked": "../outside", "again": "own", "up": "..", "same": "."}.items():
+        os.symlink(target, f"src/{link}")
+    report = audit(["src"])
+    assert paths_of(report) == ["src/linked/a.py", "src/own/b.py"]
+    assert [path for path, _ in report.skipped] == ["src/up"]
+
+
+@pytest.mark.parametrize("name", ["nope.sh", "Dockerfile", "job.yaml", "nope.py", "nope"])
+def test_a_named_file_that_is_missing_is_an_error(name):
+    report = audited({"a.py": ""}, "a.py", name)
+    assert report.errors == [(name, "cannot be read: No such file or directory")]
+
+
+def test_a_vendored_te_is_skipped_unless_it_is_named():
+    copy = "third_party/transformer_engine"
+    files = {f"{copy}/{name}.py": BREAKS for name in ("__init__", "common/a")}
+    report = audited(files | {"a.py": BREAKS})
+    assert paths_of(report) == ["a.py"] and [path for path, _ in report.skipped] == [copy]
+    assert len(audit([copy]).findings) == 2
+
+
+def test_the_recipes_of_pytorch_code_are_not_judged():
+    code = "from transformer_engine.common import recipe\nrecipe.DelayedScaling(interval=1)\n"
+    report = audited({"a.py": "import torch\n" + code, "b.py": "import torch, jax\n" + code})
+    assert set(paths_of(report)) == {"b.py"}
 
 
 def test_code_just_within_the_nesting_limit_is_checked():

@@ -317,7 +317,11 @@ def test_a_fallback_or_check_with_a_hole(code, rule, first):
         (f"if newer(transformer_engine.__version__): {NEW}", "cannot work out"),
         (f"def f():\n if old(transformer_engine.__version__): return\n {NEW}", "cannot work out"),
         (f"try: make(**options)\nexcept TypeError: {OLD}", "fallback of a call"),
-        (f"try: {OLD}\nexcept TypeError: pass", "goes on without TransformerEngine"),
+        (
+            "try: te.get_delayed_scaling\nexcept AttributeError: OLD = False\nelse: OLD = True\nif not OLD: te.autocast",
+            "catches that",
+        ),
+        ("import transformer_engine_jax", "does not know what this module offers"),
         ("x = 1  # te-compat: ignore[missing-argumnet]", "names no rule"),
     ],
 )

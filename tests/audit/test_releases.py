@@ -13,8 +13,8 @@ import pytest
 from matrix import api_facts
 from te_compat._src.audit.api import facts
 from te_compat._src.audit.interpreter import modules
-from te_compat._src.audit.project import audit
 from te_compat._src.audit.rules import RULES
+from te_compat._src.audit.run import audit
 from te_compat._src.testing.releases import BY_VERSION
 from tests import raw_te
 from tests.environment import current
@@ -37,6 +37,7 @@ def test_the_data_has_every_release_of_the_matrix():
 
 
 @pytest.mark.te
+@pytest.mark.smoke
 def test_the_data_is_that_of_this_wheel(release):
     read = api_facts.read(Path(raw_te.module().__file__).parents[2])
     stored = {key: fact for key in facts._NAMES if (fact := release.fact(key))}
@@ -59,7 +60,7 @@ def generated_uses():
             forms = {(name, ())}
             for release in releases:
                 key, fact = f"{module}:{name}", release.fact(f"{module}:{name}")
-                if fact and fact.kind == "alias" and not fact.deprecated:
+                if fact and fact.kind == "alias" and not fact.warns_of():
                     key, fact = fact.of, release.fact(fact.of)
                 if fact and ":" in key:
                     forms.add((name, tuple(fact.parameters or ())))

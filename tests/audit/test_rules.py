@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from te_compat._src.audit.api.releases import describe
-from te_compat._src.audit.project import audit
 from te_compat._src.audit.rules import RULES
+from te_compat._src.audit.run import audit
 from tests.audit.helpers import flagged, left_alone, report_of, unchecked, write
 
 DESCRIBE = "attention.SequenceDescriptor.from_segment_ids_and_pos"
@@ -25,28 +25,45 @@ CASES = [
     ("changed-default", "flax.LayerNormMLP(activations=a, return_layernorm_output=r)", ("2.9",), "2.10.0", "1.10.0 to 2.9.0", "intermediate_dropout_rate=0.1"),
     ("changed-default", "flax.DotProductAttention(64, 8, dtype=d)", ("2.9", "2.10"), "2.10.0", "1.10.0 to 2.9.0", "transpose_batch_sequence=True"),
     ("shifted-argument", "te.MeshResource('dp', 'tp', 'fsdp')", (), "2.8.0", "1.10.0 to 2.7.0", "fsdp_resource and"),
-    ("shifted-argument", "attention.fused_attn(q, b, d, s, bt, mt, l, 1.0, 0.0, True, 4)", ("2.9",), "2.10.0", "1.11.0 to 2.9.0", "scaling_factor and"),
+    ("shifted-argument", "flax.module.Softmax(softmax_type=kind)", ("2.9",), "2.10.0", "1.10.0 to 2.9.0", "as softmax_fusion_type"),
+    ("shifted-argument", "te.MeshResource('dp', None, None, 'pp')", (), "2.8.0", "1.10.0 to 2.7.0", "pp_resource and"),
+    ("layer-dtype-omitted", "flax.MultiHeadAttention(64, 8, transpose_batch_sequence=False)", ("2.9",), "2.12.0", "1.10.0 to 2.11.0", "NVTE_FUSED_ATTN=0"),
+    ("layer-dtype-omitted", "import jax.numpy as jnp; flax.TransformerLayer(dtype=jnp.float32)", ("2.11",), "2.12.0", "1.10.0 to 2.11.0", "NVTE_FUSED_ATTN=0"),
+    ("layer-dtype-meaning", "flax.DenseGeneral(16, dtype=d)", ("1.13", "2.3"), "2.1.0", "1.10.0 to 1.13.0", "cast the input"),
+    ("boxed-parameters", "flax.DenseGeneral(16, kernel_axes=axes)", ("2.1",), "2.4.0", "1.10.0 to 2.3.0", "get_partition_spec"),
+    ("silent-fallback", "try: import transformer_engine.jax.praxis\nexcept ImportError: ON = False", (), "2.3.0", "1.10.0 to 2.2.0", "jax.flax"),
     ("layer-dtype-omitted", LAYER + ")", (), "2.12.0", "1.10.0 to 2.11.0", "before 2.12"),
     ("missing-module", "import transformer_engine.jax.praxis", (), "2.3.0", "1.10.0 to 2.2.0", "jax.flax"),
     ("missing-name", "from transformer_engine.jax.sharding import ShardingResource", (), "2.8.0", "1.10.0 to 2.7.0", "MeshResource"),
-    ("missing-name", "attention.AttnMaskType.CAUSAL_BOTTOM_RIGHT_MASK", ("1.10",), "1.10.0", "1.11.0 to 2.21.0", "version check"),
-    ("missing-name", "attention.QKVLayout['THD_THD_TDH']", (), "2.21.0", "no known release", "mean THD_THD_THD"),
-    ("missing-name", "from transformer_engine.jax import fused_attn", (), "2.21.0", "no known release", "from transformer_engine.jax.attention"),
+    ("missing-name", "attention.AttnMaskType.CAUSAL_BOTTOM_RIGHT_MASK", ("1.10",), "1.10.0", "1.11.0 to 2.21.0", "written for 1.11.0 or later"),
+    ("missing-name", "attention.QKVLayout['THD_THD_TDH']", (), "1.10.0", "no known release", "mean THD_THD_THD"),
+    ("missing-name", "from transformer_engine.jax import fused_attn", (), "1.10.0", "no known release", "mean transformer_engine.jax.attention"),
     ("unknown-argument", f"{DESCRIBE}(i, p, is_thd=True, is_segment_ids_reordered=False)", (), "2.14.0", "2.12.0 to 2.13.0", "segment_descriptor"),
-    ("unknown-argument", "te.autocast(fp8_recipe=r, mesh_resource=m)", (), "2.21.0", "no known release", "fp8_recipe as recipe"),
+    ("unknown-argument", "te.autocast(fp8_recipe=r, mesh_resource=m)", (), "2.9.0", "no known release", "fp8_recipe as recipe"),
+    ("unknown-argument", "te.softmax.softmax(x, m, softmax_type=t)", ("2.9",), "2.10.0", "1.10.0 to 2.9.0", "as softmax_fusion_type"),
+    ("unknown-argument", "attention.SequenceDescriptor.from_seqlens(n, segment_ids=i)", (), "2.1.0", "no known release", "On no release"),
+    ("unknown-argument", "flax.LayerNorm(transpose_batch_sequence=False)", ("2.6", "2.8"), "2.7.0", "1.10.0 to 2.6.0.post1", "Remove transpose_batch_sequence"),
+    ("unknown-argument", "flax.DenseGeneral(8, sequence_parallel_output=True)", ("2.6",), "2.7.0", "2.6.0.post1", "the result may change"),
+    ("missing-argument", "attention.fused_attn(q, b, d, s, bt, mt, l, 1.0, 0.0, True, 4)", ("2.9",), "2.10.0", "1.11.0 to 2.9.0", "Add softmax_type="),
     ("missing-argument", fused(), (), "2.10.0", "1.10.0 to 2.9.0", "VANILLA_SOFTMAX"),
     ("missing-argument", f"{DESCRIBE}(i, p)", (), "2.12.0", "2.1.0 to 2.11.0, 2.14.0 to 2.21.0", "segment_descriptor"),
     ("missing-argument", "attention.fused_attn(q, b, d, s, bt, mt, l, 1.0, 0.0, True)", (), "2.10.0", "1.10.0 to 2.9.0", "Add softmax_type="),
-    ("missing-argument", "attention.reorder_causal_load_balancing(x, 2, f)", (), "2.2.0", "1.11.0 to 2.1.0", "seq_dim=<value>, strategy=<value>"),
-    ("missing-name", "te.__version__", (), "2.21.0", "no known release", "transformer_engine.__version__"),
+    ("missing-argument", "attention.reorder_causal_load_balancing(x, 2, f)", (), "2.2.0", "1.11.0 to 2.1.0", "strategy=ReorderStrategy.DualChunkSwap"),
+    ("missing-name", "te.__version__", (), "1.10.0", "no known release", "transformer_engine.__version__"),
     ("repeated-argument", "te.MeshResource(a, dp_resource=b)", ("2.5",), "2.5.0", "no known release", "keyword"),
-    ("extra-positional", "te.MeshResource(a, b, c, d, e)", ("1.10", "2.7"), "1.10.0", "1.11.0 to 2.21.0", "keyword"),
+    ("extra-positional", "te.MeshResource(a, b, c, d, e)", ("1.10", "2.7"), "1.10.0", "1.11.0 to 2.21.0", "written for 1.11.0"),
+    ("extra-positional", "te.MeshResource(a, b, c, d, e, f, g, h)", ("2.20",), "2.20.2", "no known release", "keyword"),
     ("segment-pos-none", f"{DESCRIBE}(segment_ids=i, segment_pos=None)", (), "2.12.0", "2.1.0 to 2.11.0", "segment_descriptor"),
     ("segment-pos-none", f"{DESCRIBE}(i)", ("2.14",), "2.14.0", "2.1.0 to 2.11.0", "segment_descriptor"),
-    ("erased-guard", "with te.fp8_autocast(True): step()", ("2.6", "2.8"), "2.7.0", "1.10.0 to 2.6.0.post1, 2.12.0 to 2.21.0", "mesh_resource="),
+    ("erased-guard", "with te.fp8_autocast(True): " + fused(), ("2.6", "2.8"), "2.7.0", "1.10.0 to 2.6.0.post1", "mesh_resource="),
     ("deprecated-name", "te.fp8_autocast(mesh_resource=m)", (), "2.9.0", "1.10.0 to 2.8.0", "Use autocast"),
     ("deprecated-name", "import os; os.environ['NVTE_JAX_CUSTOM_CALLS_RE'] = ''", (), "2.6.0.post1", "1.10.0 to 2.5.0", "CUSTOM_CALLS instead"),
-    ("deprecated-argument", "flax.MultiHeadAttention(64, 8, fuse_qkv=True)", ("2.10",), "2.10.0", "no known release", "fuse_qkv_params"),
+    ("deprecated-argument", "flax.MultiHeadAttention(64, 8, fuse_qkv=True)", ("2.12",), "2.12.0", "no known release", "to fuse_qkv_params may change"),
+    ("deprecated-name", "te.quantize.is_fp8_available()", ("2.9",), "2.9.0", "2.3.0 to 2.8.0", "scaling_mode=ScalingMode.DELAYED"),
+    ("deprecated-name", "attention.fused_attn_thd(*a)  # te-compat: ignore[unchecked]", ("2.12",), "2.12.0", "1.10.0 to 1.13.0", "fused_attn with"),
+    ("ignored-argument", "from transformer_engine.common import recipe; recipe.DelayedScaling(interval=1)", ("2.2",), "2.2.0", "1.10.0 to 2.1.0", "Remove interval"),
+    ("ignored-argument", "transformer_engine.common.recipe.DelayedScaling(marign=1)", (), "1.10.0", "no known release", "spelling"),
+    ("gspmd", "import jax; jax.config.update('jax_use_shardy_partitioner', False)", (), "2.14.0", "1.10.0 to 2.13.0", "Shardy"),
     ("mask-argument", fused("None"), ("1.13", "2.9"), "2.1.0", "1.10.0 to 1.13.0", "SequenceDescriptor"),
     ("mask-argument", "import jax.numpy as jnp; " + fused("jnp.ones(s)"), ("2.9", "2.9"), "2.9.0", "1.10.0 to 1.13.0", "SequenceDescriptor"),
     ("layer-dtype-given", LAYER + ", dtype=d)", (), "2.12.0", "1.10.0 to 2.11.0", "only before 2.12"),
@@ -73,6 +90,10 @@ def test_flagged(case):
     [
         ("te.MeshResource('dp', 'tp', fsdp_resource='fsdp')", "1.10", None),
         ("te.MeshResource('dp', 'tp', 'sp')", "2.8", None),
+        ("te.MeshResource('dp', None, None, None)", "1.10", None),
+        ("with te.fp8_autocast(False): x = 1", "2.6", "2.8"),
+        ("import jax; jax.config.update('jax_use_shardy_partitioner', True)", None, None),
+        ("flax.LayerNormDenseGeneral(8, return_layernorm_output=r)", "2.6", None),
         ("flax.DotProductAttention(64, 8, dtype=d)", "2.10", "2.11"),
         (LAYER + ", dtype=None)", "2.12", None),
         (LAYER + ", dtype=d)(q, k, v, described, mask=None)", "2.1", "2.11"),
@@ -114,18 +135,48 @@ def test_an_erased_guard_is_unchecked_where_only_a_mesh_needs_it():
     unchecked("with te.autocast(): step()", "under a mesh", "2.12")
 
 
+@pytest.mark.parametrize("inside", ["step()", "flax.DenseGeneral(8).init(key, x)"])
+def test_an_erased_guard_is_unchecked_unless_attention_is_seen_inside(inside):
+    unchecked(f"with te.fp8_autocast(): {inside}", "erases the guard", "2.6", "2.8")
+
+
+def test_a_deprecation_is_dated_by_its_own_release():
+    finding = flagged("te.fp8_autocast(mesh_resource=m)", "deprecated-name", "2.15.0", "2.15")
+    assert finding.since == "2.9.0"
+
+
+def test_a_name_is_not_sent_to_another_definition_that_shares_it():
+    (too_new,) = report_of("te.quantize.QuantizeConfig", "1.13", "2.5").findings
+    assert "jax.dot" not in too_new.suggestion and "2.3.0 or later" in too_new.suggestion
+
+
+@pytest.mark.parametrize(
+    ("code", "start", "rules"),
+    [
+        ("te.fp8.fp8_autocast(mesh_resource=te.MeshResource(a, b, c))", "2.2", "shifted-argument missing-name deprecated-name"),
+        ("from transformer_engine.jax.fp8 import is_fp8_available as f; f(0)", "2.2", "shifted-argument missing-module deprecated-name"),
+        (fused("te.ShardingType.DP"), "2.7", "missing-name missing-argument deprecated-name"),
+        ("flax.LayerNormMLP(transpose_batch_sequence=False)", "2.6", "changed-default unknown-argument"),
+    ],
+)  # fmt: skip
+def test_one_break_does_not_hide_the_next(code, start, rules):
+    assert {x.rule for x in report_of(code, start).findings} == set(rules.split())
+
+
 @pytest.mark.parametrize(
     ("name", "content"),
     [
         ("run.sh", "export NVTE_FUSED_ATTN=1"),
         ("Dockerfile.gpu", "ENV NVTE_FUSED_ATTN 1"),
         ("job.yaml", "env:\n- name: NVTE_FUSED_ATTN\n  value: '1'"),
+        ("run.sh", "NVTE_FUSED_ATTN=1 python3 -u main.py"),
         ("a.py", "import os; os.environ.update(NVTE_FUSED_ATTN='0')"),
         ("a.py", "def test(monkeypatch): monkeypatch.setenv('NVTE_FUSED_ATTN', '0')"),
     ],
 )
-def test_any_audited_file_may_set_the_variable(name, content):
+def test_a_launcher_or_an_imported_file_may_set_the_variable(name, content):
     _, code, upgrade, *_ = WHOLE_TREE[1]
+    code += "\nimport a"
     left_alone(code, *upgrade, with_setup=False, others={name: content})
     comment = {name: "# " + content.replace("\n", "\n# ")}
     flagged(code, "fused-default", "2.10.0", *upgrade, with_setup=False, others=comment)

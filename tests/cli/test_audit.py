@@ -14,7 +14,7 @@ from te_compat._src.cli import main
 from tests.audit.helpers import write
 
 BREAKS = "import transformer_engine.jax as te\nte.MeshResource(a, b, c)\n"
-TREE = {"a.py": BREAKS + "te.MeshResource(**axes)\n", "b.py": "("}
+TREE = {"a.py": BREAKS + "te.MeshResource(**axes)\n", "b.py": "(transformer_engine"}
 
 
 @pytest.fixture
@@ -43,10 +43,13 @@ def test_the_json_is_pinned(run):
         "findings": [
             dict(path="a.py", cell=None, line=2, column=1)
             | dict(rule="shifted-argument", severity="silent", first_broken="2.8.0")
+            | dict(since="2.8.0", fix="--fix")
             | dict(works_on=list(VERSIONS[: VERSIONS.index("2.8.0")]))
         ],
         "unchecked": [dict(path="a.py", cell=None, line=3, column=1)],
         "errors": [dict(path="b.py")],
+        "skipped": [],
+        "fixes": [],
     }
 
 
@@ -109,11 +112,14 @@ def test_names_from_the_tree_stay_text(run, form):
         assert "file=%3A%3Aerror%3A%3A\\x1b[2J%0A%3A%3Astop%2C%250A" in commands[0]
 
 
+def hook_entries():
+    lines = (ROOT / ".pre-commit-hooks.yaml").read_text().split("\n")
+    return [line for line in lines if "entry:" in line]
+
+
 def test_the_hook_as_a_process_imports_neither_jax_nor_te(tmp_path):
     write(tmp_path, {"é.py": BREAKS})
-    (entry,) = (
-        x for x in (ROOT / ".pre-commit-hooks.yaml").read_text().split("\n") if "entry" in x
-    )
+    entry, _ = hook_entries()
     done = subprocess.run(
         [sys.executable, "-Werror", "-Ximporttime", "-m", "te_compat", *shlex.split(entry)[2:]],
         env=os.environ | {"PYTHONPATH": str(ROOT), "PYTHONIOENCODING": "ascii"},

@@ -1,10 +1,14 @@
 """The upgrade audit. It imports neither JAX nor TransformerEngine and runs nothing that it reads.
 
 - `api` knows what each release of TransformerEngine offers.
-- `files` finds and parses the user's files.
+- `files` finds, parses and saves the user's files.
 - `interpreter` walks a file as each release would run it, and records a trace.
-- `rules` has one file for each kind of finding.
-- `findings` compares the traces, `project` does so for a whole tree, and `report` prints them.
+- `edits` has the tools for rewriting code.
+- `rules` has one file for each kind of finding, with its advice and its rewrite.
+- `report` holds the result and prints it; `options` holds what the user asked for.
+- `project` walks a whole tree, and `programs` says which of its scripts have a setting.
+- `findings` compares a file's traces, with the help of `fallbacks`.
+- `fix` applies the rewrites, and `run` ties all of this together.
 
 Each imports only from those above it in this list.
 """

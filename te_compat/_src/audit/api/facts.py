@@ -1,4 +1,6 @@
-"""What each release's ``transformer_engine.jax`` offers. ``python -m matrix.api`` writes the data.
+"""What each release's ``transformer_engine.jax`` and ``transformer_engine.common.recipe`` offer.
+
+``python -m matrix.api`` writes the data, facts.json.
 
 A key is a module (``jax.attention``), a name in one (``jax.attention:QKVLayout``), a member of a
 class (``jax.attention:QKVLayout.T3HD``) or an environment variable (``$NVTE_FUSED_ATTN``).
@@ -32,8 +34,15 @@ class Fact(NamedTuple):
     """True for a class that inherits members from outside TransformerEngine."""
     all: list[str] | None = None
     default: str = ""
-    deprecated: bool = False
-    deprecated_arguments: list[str] | None = None
+    """Of an environment variable."""
+    deprecated: dict[str, str] | None = None
+    """The arguments that warn, each with the successor that its warning names, if any. The key
+    ``""`` stands for the function or class itself."""
+    ignores_unknown_keywords: bool = False
+    """True for pydantic's dataclasses, such as the FP8 recipes."""
+
+    def warns_of(self, argument: str = "") -> bool:
+        return argument in (self.deprecated or ())
 
 
 @functools.lru_cache(maxsize=1 << 14)
@@ -48,6 +57,12 @@ def _history(key: str) -> tuple[tuple[int, Fact | None], ...]:
     )
 
 
+@functools.lru_cache(maxsize=1 << 16)
+def _state(key: str, index: int) -> tuple[int, Fact | None]:
+    return next(state for state in _history(key) if state[0] >> index & 1)
+
+
+@functools.lru_cache(maxsize=1 << 14)
 def having(key: str) -> int:
     """The releases that have this key."""
     return sum(releases for releases, fact in _history(key) if fact)
@@ -77,6 +92,14 @@ class Release:
     def __init__(self, index: int) -> None:
         self.index, self.alike, self.questions = index, EVERY_RELEASE, 0
 
+    @classmethod
+    def oldest_of(cls, releases: int) -> "Release":
+        return cls((releases & -releases).bit_length() - 1)
+
+    @property
+    def bit(self) -> int:
+        return 1 << self.index
+
     def is_among(self, releases: int) -> bool:
         self.questions += 1
         answer = bool(releases >> self.index & 1)
@@ -88,7 +111,18 @@ class Release:
         return VERSIONS[self.index]
 
     def fact(self, key: str) -> Fact | None:
-        return next(fact for releases, fact in _history(key) if self.is_among(releases))
+        releases, fact = _state(key, self.index)
+        self.is_among(releases)
+        return fact
+
+    def has(self, key: str) -> bool:
+        """Unlike `fact`, this leaves releases alike that differ only in the key's details."""
+        return self.is_among(having(key))
+
+    def definition(self, key: str) -> str:
+        """The key itself, or the one that it is an alias of."""
+        fact = self.fact(key)
+        return fact.of if fact and fact.kind == "alias" else key
 
     def earlier_facts(self, key: str) -> list[Fact]:
         """What the key was on earlier releases, the newest first."""
@@ -97,14 +131,14 @@ class Release:
 
     def member(self, key: str, name: str) -> str | None:
         """The key of an attribute of a module or class, inherited ones included."""
-        return next((found for found in self.places(key, name) if self.fact(found)), None)
+        return next((found for found in self.places(key, name) if self.has(found)), None)
 
     def places(self, key: str, name: str) -> Iterator[str]:
         """The keys that an attribute could have, in the order in which Python looks."""
         if ":" not in key:
             yield f"{key}:{name}"
         yield f"{key}.{name}"
-        fact = self.fact(key)
+        fact = self.fact(key) if ":" in key else None
         for base in (fact and fact.bases) or ():
             yield from self.places(base, name)
 
@@ -118,16 +152,13 @@ class Release:
     def enum_members(self, key: str) -> tuple[str, ...]:
         return tuple(x for x in names_in(key) if self.fact(f"{key}.{x}") == Fact("member"))
 
-    def homes(self, name: str) -> list[str]:
-        """The modules that define this name."""
+    def definitions(self, name: str) -> list[str]:
+        """The keys of the functions and classes of this name, in any module."""
         keys = (key for key in _NAMES if key.endswith(f":{name}"))
-        return [
-            key.partition(":")[0]
-            for key in keys
-            if (fact := self.fact(key)) and fact.kind not in ("alias", "value")
-        ]
+        return [x for x in keys if (fact := self.fact(x)) and fact.kind not in ("alias", "value")]
 
 
 @functools.cache
 def ever_exported(module: str) -> set[str]:
+    """What ``import *`` takes on any release."""
     return {name for index in range(len(VERSIONS)) for name in Release(index).exports(module)}

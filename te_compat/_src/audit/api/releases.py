@@ -65,3 +65,14 @@ def describe(listed: list[str]) -> str:
     runs = [list(run) for inside, run in itertools.groupby(VERSIONS, listed.__contains__) if inside]
     spans = (run[0] if len(run) == 1 else f"{run[0]} to {run[-1]}" for run in runs)
     return ", ".join(spans) or "no known release"
+
+
+def run_start(releases: int, member: int) -> int:
+    """The oldest release from which `releases` goes on without a gap up to `member`."""
+    while releases & member >> 1:
+        member >>= 1
+    return member
+
+
+def in_words(releases: int) -> str:
+    return describe(versions(releases))

@@ -1,5 +1,6 @@
 """How the audited files import each other. All paths are absolute."""
 
+import functools
 import os
 from collections import defaultdict
 from collections.abc import Collection, Iterable
@@ -18,19 +19,36 @@ class ImportGraph:
         self._imports: defaultdict[str, list[tuple[Path, str]]] = defaultdict(list)
         """The imports that are not resolved yet, by their last name."""
         self._importers: defaultdict[Path | None, list[Path]] = defaultdict(list)
+        self._dotted: defaultdict[Path, list[str]] = defaultdict(list)
+        self.resolve = functools.cache(self._resolve)
 
     def add_imports(self, importer: Path, modules: Iterable[str]) -> None:
-        for dotted in modules:
+        for dotted in sorted(modules):
             name = dotted.rpartition(".")[2] or _relative(importer, dotted)[-1]
             if name in self._modules:
                 self._imports[name].append((importer, dotted))
+                self._dotted[importer].append(dotted)
+
+    def imported_by(self, importer: Path) -> list[Path]:
+        return [x for dotted in self._dotted[importer] if (x := self.resolve(importer, dotted))]
 
     def importers(self, path: Path) -> list[Path]:
         for importer, dotted in self._imports.pop(_module_parts(path)[-1], ()):
             self._importers[self.resolve(importer, dotted)].append(importer)
         return self._importers[path]
 
-    def resolve(self, importer: Path, dotted: str) -> Path | None:
+    def dependents(self, path: Path) -> set[Path]:
+        """The file, and all those that run it by importing it, directly or not."""
+        found = [path]
+        if path.stem == "__init__":  # Importing any module of a package runs this first.
+            found += (x for x in self._paths if x != path and x.is_relative_to(path.parent))
+        seen = set(found)
+        for member in found:
+            found += (new := set(self.importers(member)) - seen)
+            seen |= new
+        return seen
+
+    def _resolve(self, importer: Path, dotted: str) -> Path | None:
         """The nearest file that the import could find, whatever is on ``sys.path``."""
         wanted = _relative(importer, dotted) if dotted[:1] == "." else tuple(dotted.split("."))
         matches = [

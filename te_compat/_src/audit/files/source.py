@@ -5,9 +5,12 @@ import bisect
 import contextlib
 import functools
 import io
+import itertools
+import mmap
 import re
 import stat
 import tokenize
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from importlib.util import decode_source
 from pathlib import Path
@@ -29,9 +32,10 @@ class Site(NamedTuple):
     last_line: int
     last_offset: int
 
-    @classmethod
-    def of(cls, node: ast.expr | ast.stmt | ast.alias) -> "Site":
-        return cls(node.lineno, node.col_offset, node.end_lineno or 0, node.end_col_offset or 0)
+    @staticmethod
+    @functools.lru_cache(maxsize=1 << 16)
+    def of(node: ast.expr | ast.stmt | ast.alias | ast.keyword) -> "Site":
+        return Site(node.lineno, node.col_offset, node.end_lineno or 0, node.end_col_offset or 0)
 
 
 class Place(NamedTuple):
@@ -43,10 +47,20 @@ class Place(NamedTuple):
     column: int
 
 
+class Edit(NamedTuple):
+    """Replaces ``Source.text[start:end]``."""
+
+    start: int
+    end: int
+    text: str
+
+
 @dataclass
 class Source:
     path: Path
+    content: bytes
     text: str
+    """The code, with ``\\n`` for every line end."""
     tree: ast.Module
     cells: list[tuple[int, int]] = field(default_factory=list)
     """For each code cell of a notebook, the lines before it and its number."""
@@ -57,8 +71,21 @@ class Source:
     def _lines(self) -> list[str]:
         return self.text.split("\n")
 
+    @functools.cached_property
+    def line_starts(self) -> list[int]:
+        return list(itertools.accumulate((len(line) + 1 for line in self._lines), initial=0))
+
+    def offset(self, line: int, byte: int) -> int:
+        """The index in `text` of a position as `ast` gives it."""
+        before = self._lines[line - 1].encode()[:byte].decode(errors="ignore")
+        return self.line_starts[line - 1] + len(before)
+
+    def ends_cell(self, line: int) -> bool:
+        """Whether no line follows this one in its cell or file."""
+        return line in (0, len(self._lines), *(before for before, _ in self.cells))
+
     def place(self, site: Site) -> Place:
-        column = len(self._lines[site.line - 1].encode()[: site.offset].decode(errors="ignore")) + 1
+        column = self.offset(site.line, site.offset) - self.line_starts[site.line - 1] + 1
         if not self.cells:
             return Place(self.path.as_posix(), None, site.line, column)
         before, cell = self.cells[bisect.bisect_left(self.cells, (site.line, 0)) - 1]
@@ -103,10 +130,17 @@ def read_bytes(path: Path, limit_mib: int = MAX_MIB) -> bytes:
     raise UnreadableError("is not a regular file")
 
 
-def read(path: Path) -> Source:
-    if path.suffix.lower() == ".ipynb":
-        return _read_notebook(path)
-    content = read_bytes(path)
+def is_notebook(path: Path) -> bool:
+    return path.suffix.lower() == ".ipynb"
+
+
+def read_code(path: Path) -> bytes:
+    return read_bytes(path, MAX_NOTEBOOK_MIB if is_notebook(path) else MAX_MIB)
+
+
+def parse(path: Path, content: bytes) -> Source:
+    if is_notebook(path):
+        return _parse_notebook(path, content)
     try:
         # Python looks for a coding line after it has unified the line ends.
         text = decode_source(re.sub(rb"\r\n?", b"\n", content))
@@ -115,15 +149,15 @@ def read(path: Path) -> Source:
             f"cannot be decoded: {error}; save it as UTF-8, or name its encoding in a coding line"
         ) from None
     try:
-        return Source(path, text, parsing.parse(text))
+        return Source(path, content, text, parsing.parse(text))
     except SyntaxError as error:
         raise UnreadableError(parsing.explain(error)) from None
 
 
-def _read_notebook(path: Path) -> Source:
-    source = Source(path, "", ast.Module([], []))
+def _parse_notebook(path: Path, content: bytes) -> Source:
+    source = Source(path, content, "", ast.Module([], []))
     lines: list[str] = []
-    for number, text in notebook.code_cells(read_bytes(path, MAX_NOTEBOOK_MIB)):
+    for number, text in notebook.code_cells(content):
         try:
             statements, cell_lines = notebook.parse_cell(text)
         except (SyntaxError, UnreadableError) as error:
@@ -136,3 +170,17 @@ def _read_notebook(path: Path) -> Source:
             lines += cell_lines
     source.text = "\n".join(lines)
     return source
+
+
+def may_contain(path: Path, words: Iterable[str]) -> bool:
+    """Whether a file of any size or encoding holds one of these words, or cannot be read."""
+    forms = [word.encode(form) for word in words for form in ("utf-8", "utf-16-le", "utf-32-le")]
+    try:
+        if not path.is_file():
+            return True
+        if not path.stat().st_size:
+            return False
+        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            return any(data.find(form) >= 0 for form in forms)
+    except OSError:
+        return True

@@ -1,21 +1,30 @@
 """Calls into TransformerEngine, matched against the release's signature."""
 
-import functools
 from dataclasses import replace
-from typing import NamedTuple
 
-from te_compat._src.audit.api import renames
-from te_compat._src.audit.interpreter.trace import ANY_ARGUMENT, Binding, BoundCall, Note, Recorder
+from te_compat._src.audit.api import signatures
+from te_compat._src.audit.api.signatures import Shape
+from te_compat._src.audit.interpreter.trace import (
+    ANY_ARGUMENT,
+    GUARD,
+    Binding,
+    BoundCall,
+    Note,
+    Recorder,
+)
 from te_compat._src.audit.interpreter.values import (
     FAILED,
     UNKNOWN,
+    Blocked,
     Call,
     Constant,
+    External,
     Guard,
     Instance,
     LayerMethod,
     Symbol,
     Value,
+    has_failed,
     is_none,
 )
 
@@ -23,128 +32,74 @@ _SETS_GUARD = (":global_shard_guard", ":autocast", ":fp8_autocast")
 _FOR_FLAX = ("variables", "rngs", "method", "mutable", "capture_intermediates")
 
 
-class Signature(NamedTuple):
-    positions: tuple[str, ...]
-    defaults: dict[str, str | None]
-    """Every named parameter; None if it is required."""
-    takes_any_position: bool
-    takes_any_keyword: bool
-
-    @property
-    def required(self) -> list[str]:
-        return [name for name, default in self.defaults.items() if default is None]
-
-
-class _Shape(NamedTuple):
-    """A call, without its values."""
-
-    by_position: int
-    keywords: tuple[str, ...]
-    has_hidden_arguments: bool
-    declared: frozenset[str]
-
-
-@functools.cache
-def _signature(parameters: tuple[str, ...]) -> Signature:
-    star = next((at for at, x in enumerate(parameters) if x[0] == "*"), len(parameters))
-    split = [x.partition("=") for x in parameters if x[0] != "*"]
-    defaults = {name: default or None for name, _, default in split}
-    return Signature(
-        tuple(defaults)[:star], defaults, "*args" in parameters, "**kwargs" in parameters
-    )
-
-
 def call_symbol(
     run: Recorder, function: Symbol, call: Call, declared: frozenset[str] = frozenset()
 ) -> Value:
-    """`declared` are the fields that a subclass of the user's adds or gives defaults of its own."""
+    """`declared` are the fields that a subclass of the user's adds or gives defaults of its own.
+
+    A call that cannot run is still checked in full, so that one break does not hide the next.
+    """
     key, site = function.key, call.site
     fact = run.release.fact(key)
-    if FAILED in call.values or fact is None:
+    is_blocked = run.is_hypothetical or any(map(has_failed, call.values))
+    if fact is None or (is_blocked and fact.parameters is None):
         return run.is_blocked(site)
-    is_class = fact.kind in ("class", "layer", "enum")
     if fact.parameters is None:
         if fact.kind != "enum":
             run.unchecked(site, key, "its signature comes from outside TransformerEngine")
-        return Instance(key) if is_class else UNKNOWN
+        return Instance(key) if fact.kind in ("class", "layer", "enum") else UNKNOWN
 
-    signature = _signature(tuple(fact.parameters))
+    signature = signatures.of(fact)
     positional = call.positional[function.wants_self :]
-    given = dict(zip(signature.positions, positional, strict=False))
     keywords = {name: value for name, value in call.keywords if name not in declared}
-    shape = _Shape(len(positional), tuple(keywords), call.has_hidden_arguments, declared)
-    faults = _faults(signature, shape)
-    if faults:
-        faults = _insertions(run, key, signature, shape) or faults
-    notes = [Note(site, rule, key, subject) for rule, subject in faults]
-    given |= keywords
-    enabled = _enabled(given, call)
-    bound = BoundCall(site, key, given, call.has_hidden_arguments, enabled | function.made_with)
+    given = dict(zip(signature.positions, positional, strict=False)) | keywords
+    shape = Shape(len(positional), tuple(keywords), call.has_hidden_arguments, declared)
+    enabled = _enabled(given, call) | function.made_with
+    bound = BoundCall(site, key, given, call.has_hidden_arguments, enabled)
+    notes = [
+        Note(site, rule, key, name) for rule, name in signatures.causes(run.release, key, shape)
+    ]
     refusals = (hook.refusal(run, bound, notes) for hook in run.hooks)
     exception, notes = next(filter(None, refusals), ("TypeError", notes))
     if notes:
         run.raises(exception, *notes)
-        # What takes the result is judged on its own, as if this call had been mended.
-        return Instance(key) if fact.kind == "class" else FAILED if is_class else UNKNOWN
-
-    run.passes(site)
-    if call.has_hidden_arguments:
+    elif is_blocked:
+        run.is_blocked(site)
+    elif call.has_hidden_arguments:
         run.unchecked(site, key, "some arguments are hidden in * or **, or are given elsewhere")
-    defaults = {
-        name: default
-        for name, default in signature.defaults.items()
-        if default and not (call.has_hidden_arguments or name in given or name in declared)
-    }
+    else:
+        run.passes(site)
+    runs = not (notes or is_blocked)
+
     for hook in run.hooks:
         hook.on_call(run, bound)
-        defaults |= hook.implicit_defaults(run, bound)
     if run.is_in_own_file:
-        binding = Binding(key, signature.positions, len(positional), defaults, run.doubt)
+        literals = {
+            x: repr(value.value) for x, value in given.items() if isinstance(value, Constant)
+        }
+        behaviour = {hook.id: found for hook in run.hooks if (found := hook.behaviour(run, bound))}
+        faults = frozenset(note.rule for note in notes)
+        binding = Binding(key, signature, shape, literals, behaviour, faults, runs, run.doubt)
         run.trace.bindings[site, key.partition(":")[2]] = binding
     if key.endswith(_SETS_GUARD):
         erases = not bound.may_set("resource", "mesh_resource")
-        run.trace.sets_guard |= not erases
-        run.guards += not erases
-        return Guard(site, key, erases)
-    return Instance(key, enabled) if is_class else UNKNOWN
+        if not erases:
+            run.trace.settings.add(GUARD)
+            run.guards += 1
+        return Guard(site, key, erases and run.is_in_own_file)
+    if fact.kind not in ("class", "layer"):
+        return FAILED if is_blocked else UNKNOWN
+    made = Instance(key, enabled)
+    # A descriptor or resource is judged on its own, so that the call that takes it still counts.
+    return made if runs or (fact.kind == "class" and not is_blocked) else Blocked(made)
 
 
 def _enabled(given: dict[str, Value], call: Call) -> frozenset[str]:
     names = {x for x, value in given.items() if not isinstance(value, Constant) or value.value}
+    for name, value in given.items():
+        if isinstance(value, External):
+            names.add(f"{name}={value.name.rpartition('.')[2]}")
     return frozenset(names | ({ANY_ARGUMENT} if call.has_hidden_arguments else set()))
-
-
-def _faults(signature: Signature, shape: _Shape) -> list[tuple[str, str]]:
-    """Why Python would refuse the call: a rule and an argument for each reason."""
-    by_position = signature.positions[: shape.by_position]
-    unknown = [name for name in shape.keywords if name not in signature.defaults]
-    faults = [("repeated-argument", name) for name in shape.keywords if name in by_position]
-    if not signature.takes_any_keyword:
-        faults += [("unknown-argument", name) for name in unknown]
-    most = len(signature.positions) + len(shape.declared)
-    if shape.by_position > most and not signature.takes_any_position:
-        faults.append(("extra-positional", str(len(signature.positions))))
-    if not shape.has_hidden_arguments:
-        # An argument under its other name is one fault, not two.
-        renamed = map(renames.other_name, unknown)
-        covered = {*by_position, *shape.keywords, *shape.declared, *renamed}
-        faults += [("missing-argument", x) for x in signature.required if x not in covered]
-    return faults
-
-
-def _insertions(
-    run: Recorder, key: str, signature: Signature, shape: _Shape
-) -> list[tuple[str, str]]:
-    """New required parameters amid a call's positions. Python would blame the last ones."""
-    for fact in run.release.earlier_facts(key):
-        earlier = _signature(tuple(fact.parameters or ()))
-        if not _faults(earlier, shape):
-            known = {*earlier.defaults, *map(renames.other_name, earlier.defaults)}
-            new = [name for name in signature.required if name not in known]
-            if not set(new).isdisjoint(signature.positions[: shape.by_position]):
-                return [("missing-argument", name) for name in new]
-            break
-    return []
 
 
 def call_instance(run: Recorder, instance: Instance, call: Call, method: str = "__call__") -> Value:

@@ -5,7 +5,7 @@ covers it. One that nothing in the file calls is walked at the end, with unknown
 """
 
 import ast
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import replace
 
 from te_compat._src.audit.files.source import Site
@@ -29,6 +29,7 @@ from te_compat._src.audit.interpreter.values import (
     depends_on_release,
     derived,
     escaped,
+    has_failed,
     is_none,
     join,
 )
@@ -48,6 +49,8 @@ class Definitions(Statements):
         self._walked: set[Function] = set()
         self._release_dependent: set[Function] = set()
         """The functions whose walk has asked something of the release."""
+        self._results: dict[Function, list[tuple[object, Value, int, int]]] = defaultdict(list)
+        """For each earlier call, its inputs, its result, and the guards and uses that it added."""
         self._stack: list[Function] = []
         self._pending: tuple[list[Function], ...] = [], [], []
         self.evaluates_annotations = True
@@ -110,7 +113,7 @@ class Definitions(Statements):
             if concerns_te(value) or isinstance(value, Function | Class):
                 made.attributes[name] = value
         made.unprepared.sort(key=lambda method: method.name in _CONSTRUCTORS)
-        return outer.set(node.name, FAILED if FAILED in made.bases else made)
+        return outer.set(node.name, FAILED if any(map(has_failed, made.bases)) else made)
 
     def _lineage(self, made: Class) -> list[Class]:
         lineage = [made]
@@ -164,14 +167,30 @@ class Definitions(Statements):
             return (
                 derived(function.result) if depends_on_release(function.result) else function.result
             )
-        return self._walk(function, call)
+        return self._walk(function, call) if self.run.handlers else self._walk_once(function, call)
+
+    def _walk_once(self, function: Function, call: Call) -> Value:
+        """Outside a ``try``, a call with the arguments of an earlier one can show nothing new."""
+        run = self.run
+        context = run.doubt, run.guard, run.is_in_with, run.is_hypothetical
+        inputs, before = (context, _parameters(function, call)), (run.guards, run.uses)
+        for known, result, guards, uses in self._results[function]:
+            if known == inputs:
+                run.release.questions += function in self._release_dependent
+                run.guards, run.uses = run.guards + guards, run.uses + uses
+                return result
+        result = self._walk(function, call)
+        self._results[function].append(
+            (inputs, result, run.guards - before[0], run.uses - before[1])
+        )
+        return result
 
     def _construct(self, made: Class, call: Call) -> Value:
         lineage = self._lineage(made)
         inherited = next(filter(None, map(library.inherited_instance, lineage)), None)
         if inherited and not any("__init__" in x.attributes for x in lineage):
             declared = frozenset(name for x in lineage for name in x.fields)
-            if calls.call_symbol(self.run, Symbol(inherited.key), call, declared) is FAILED:
+            if has_failed(calls.call_symbol(self.run, Symbol(inherited.key), call, declared)):
                 return FAILED
         else:
             library.call_unknown(self.run, call)
@@ -208,9 +227,8 @@ class Definitions(Statements):
             and function in self._release_dependent
             and isinstance(result.value, bool)
         ):
-            result = replace(
-                result, depends_on_release=True
-            )  # A feature test that ends in `return True`.
+            # A feature test that ends in `return True`.
+            result = replace(result, depends_on_release=True)
         function.result = escaped(result) if concerns_te(result) else UNKNOWN
         return UNKNOWN if result == Constant(None) else result
 
@@ -221,7 +239,7 @@ class Definitions(Statements):
             return self.skip([function.node])
         is_method = function.owner and "staticmethod" not in _decorators(function)
         receiver = (Object(function.owner),) if function.owner and is_method else ()
-        with self.run.setting(handlers=[], doubt="", is_guarded=False):
+        with self.run.setting(handlers=[], doubt="", guard=None, is_in_with=True):
             self._walk(function, Call(_NOWHERE, receiver, has_hidden_arguments=True))
 
     def walk_the_rest(self) -> None:

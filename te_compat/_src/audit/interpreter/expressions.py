@@ -2,6 +2,7 @@
 
 import ast
 import builtins
+import functools
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -16,6 +17,7 @@ from te_compat._src.audit.interpreter.values import (
     FAILED,
     UNKNOWN,
     Attribute,
+    Blocked,
     Call,
     Class,
     Constant,
@@ -24,19 +26,23 @@ from te_compat._src.audit.interpreter.values import (
     Either,
     External,
     Function,
+    Guard,
     Instance,
     LayerMethod,
     Object,
+    Opaque,
     Partial,
     Symbol,
     Tuple,
     Unexported,
     Value,
+    concerns_te,
     container,
     depends_on_release,
     derived,
     escaped,
     flattened,
+    has_failed,
     item_of,
     join,
 )
@@ -70,7 +76,7 @@ class Expressions(ABC):
     def imported(self, dotted: str, name: str) -> Value: ...
 
     def value(self, node: ast.AST) -> Value:
-        visit: Callable[[ast.AST], Value] | None = getattr(self, f"_{type(node).__name__}", None)
+        visit: Callable[[ast.AST], Value] | None = getattr(self, syntax.VISITORS[type(node)], None)
         if visit:
             return visit(node)
         return derived(*[self.value(child) for child in syntax.children(node)])
@@ -92,11 +98,13 @@ class Expressions(ABC):
             return [scope.branch(walk) for walk in walks]
 
     def _Constant(self, node: ast.Constant) -> Value:
-        return Constant(node.value)
+        return _literal(node)
 
     def _Name(self, node: ast.Name) -> Value:
         scope = self.run.scope
         value = scope.get(node.id) or _BUILTINS.get(node.id, UNKNOWN)
+        if value is UNKNOWN:
+            return value
         if isinstance(value, Dict):
             scope.set(node.id, value := escaped(value))
         elif isinstance(value, Function):
@@ -131,6 +139,10 @@ class Expressions(ABC):
         match owner:
             case External(names.PACKAGE):
                 return names.of_package(self.run, site, name)
+            case External(names.COMMON) if name == "recipe":
+                return names.import_module(self.run, site, f"{names.COMMON}.recipe")
+            case Blocked(inner_value):
+                return self._hypothetically(site, lambda: self.attribute(site, inner_value, name))
             case External(dotted):
                 return self.imported(dotted, name)
             case Symbol() | Instance():
@@ -142,6 +154,14 @@ class Expressions(ABC):
             case Either(inner):
                 return join([self.attribute(site, option, name) for option in inner])
         return self.run.is_blocked(site) if owner is FAILED else derived(owner)
+
+    def _hypothetically(self, site: Site, use: Callable[[], Value]) -> Value:
+        self.run.is_blocked(site)
+        with self.run.setting(is_hypothetical=True):
+            value = use()
+        if has_failed(value) or isinstance(value, Guard):
+            return value
+        return Blocked(value) if concerns_te(value) else FAILED
 
     def _Subscript(self, node: ast.Subscript) -> Value:
         owner, index = self.peek(node.value), self.value(node.slice)
@@ -155,8 +175,8 @@ class Expressions(ABC):
             case Dict() | Tuple() | Container() | Either(), _:
                 item = item_of(escaped(owner))
                 return container([item]) if isinstance(node.slice, ast.Slice) else item
-        if owner in (ARRAY, FAILED):
-            return owner
+        if owner is ARRAY or has_failed(owner):
+            return ARRAY if owner is ARRAY else FAILED
         return constants.compute(operator.getitem, owner, index)
 
     def _Slice(self, node: ast.Slice) -> Value:
@@ -278,7 +298,7 @@ class Expressions(ABC):
                     return UNKNOWN
         function, call = self.value(callee), self.arguments(node)
         if syntax.last_name(callee) == "setenv" and call.positional:  # pytest's monkeypatch.
-            names.set_variable(self.run, call.site, call.positional[0])
+            names.set_variable(self.run, call.site, call.positional[0], call.positional[-1])
         return self.call(function, call)
 
     def arguments(self, node: ast.Call) -> Call:
@@ -303,8 +323,12 @@ class Expressions(ABC):
     def call(self, function: Value, call: Call) -> Value:
         run = self.run
         match function:
+            case Opaque.UNKNOWN:
+                return library.call_unknown(run, call)
             case External(name):
                 return library.call_external(self, name, call)
+            case Blocked(inner_value):
+                return self._hypothetically(call.site, lambda: self.call(inner_value, call))
             case Symbol():
                 return calls.call_symbol(run, function, call)
             case Instance():
@@ -334,6 +358,11 @@ class Expressions(ABC):
         if function is FAILED:
             return run.is_blocked(call.site)
         return derived(function, library.call_unknown(run, call))
+
+
+@functools.lru_cache(maxsize=1 << 16)
+def _literal(node: ast.Constant) -> Constant:
+    return Constant(node.value)
 
 
 def unpacked(value: Value) -> tuple[Value, ...] | None:

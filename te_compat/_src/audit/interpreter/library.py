@@ -27,6 +27,7 @@ from te_compat._src.audit.interpreter.values import (
     Symbol,
     Value,
     derived,
+    has_failed,
     item_of,
     options,
 )
@@ -56,11 +57,10 @@ def call_external(walker: Walker, name: str, call: Call) -> Value:
     run = walker.run
     first = call.positional[0] if call.positional else UNKNOWN
     text = first.value if isinstance(first, Constant) and isinstance(first.value, str) else ""
-    rest = replace(call, positional=call.positional[1:])
     if name == "builtins.dict":
         return updated(Dict(()), call)
     if name in _SPECIAL:
-        return _SPECIAL[name](walker, first, rest)
+        return _SPECIAL[name](walker, first, replace(call, positional=call.positional[1:]))
     if name in constants.FUNCTIONS and not (call.keywords or call.has_hidden_arguments):
         if isinstance(first, Container):
             return first
@@ -72,34 +72,36 @@ def call_external(walker: Walker, name: str, call: Call) -> Value:
     if name in _IMPORTS and text:
         key = names.module_key(text)
         if key and name.endswith("find_spec"):
-            return Constant(True if run.release.fact(key) else None, depends_on_release=True)
+            run.probes(call.site, key, "", is_found := bool(run.release.fact(key)))
+            return Constant(is_found or None, depends_on_release=True)
         if key and name.endswith("skip") and not run.release.fact(key):
             return FAILED
         return names.import_module(run, call.site, text)
     if _WRAPS.fullmatch(name):
         return first
-    if name.endswith(("environ.setdefault", "os.putenv")):
-        names.set_variable(run, call.site, first)
+    if name.endswith(("environ.setdefault", "os.putenv", "jax.config.update")):
+        names.set_variable(run, call.site, first, [*call.values[1:], UNKNOWN][0])
     if name.endswith(("environ.update", "patch.dict")):
         for mapping in (*call.positional, Dict(call.keywords)):
-            for variable, _ in mapping.items if isinstance(mapping, Dict) else ():
-                names.set_variable(run, call.site, Constant(variable))
+            for variable, value in mapping.items if isinstance(mapping, Dict) else ():
+                names.set_variable(run, call.site, Constant(variable), value)
     if _MAKES_ARRAY.fullmatch(name):
         return ARRAY
     return derived(*call.values) if name.startswith(_ONLY_LOOKS) else call_unknown(run, call)
 
 
 def call_unknown(run: Recorder, call: Call) -> Value:
-    for value in call.values:
+    values = [x for x in call.values if x is not UNKNOWN]
+    for value in values:
         for option in options(item_of(value) if isinstance(value, Container) else value):
             if key := _callable_key(run, option):
                 run.unchecked(call.site, key, "it is handed to code that the audit does not follow")
-    return derived(*call.values)
+    return derived(*values)
 
 
 def _callable_key(run: Recorder, value: Value) -> str | None:
     value = value.layer if isinstance(value, LayerMethod) else value
-    if not isinstance(value, Symbol | Instance):
+    if not isinstance(value, (Symbol, Instance)):
         return None
     fact = run.release.fact(value.key)
     return value.key if fact and fact.kind in ("function", "method", "layer") else None
@@ -115,9 +117,12 @@ def _partial(walker: Walker, function: Value, call: Call) -> Value:
 def _has(walker: Walker, owner: Value, call: Call) -> Value:
     name = call.positional[0] if call.positional else UNKNOWN
     if not isinstance(owner, Symbol | Instance):
-        return FAILED if owner is FAILED else derived(owner)
+        return FAILED if has_failed(owner) else derived(owner)
     found = names.has(walker.run, owner, str(name.value)) if isinstance(name, Constant) else None
-    return RELEASE_DEPENDENT if found is None else Constant(found, depends_on_release=True)
+    if found is None or not isinstance(name, Constant):
+        return RELEASE_DEPENDENT
+    walker.run.probes(call.site, owner.key, str(name.value), found)
+    return Constant(found, depends_on_release=True)
 
 
 def _get(walker: Walker, owner: Value, call: Call) -> Value:
@@ -134,7 +139,7 @@ def _get(walker: Walker, owner: Value, call: Call) -> Value:
 
 def _signature(walker: Walker, function: Value, call: Call) -> Value:
     if not isinstance(function, Symbol):
-        return FAILED if function is FAILED else UNKNOWN
+        return FAILED if has_failed(function) else UNKNOWN
     found = names.parameters(walker.run, function)
     return RELEASE_DEPENDENT if found is None else Constant(found, depends_on_release=True)
 

@@ -4,7 +4,7 @@ import ast
 import contextlib
 from collections.abc import Callable, Sequence
 
-from te_compat._src.audit.api import facts, releases
+from te_compat._src.audit.api import facts
 from te_compat._src.audit.files.source import Site
 from te_compat._src.audit.interpreter import names, syntax
 from te_compat._src.audit.interpreter.definitions import Definitions
@@ -18,6 +18,7 @@ from te_compat._src.audit.interpreter.values import (
     Unexported,
     Value,
     concerns_te,
+    has_failed,
 )
 
 Neighbours = Callable[[str], list[Trace]]
@@ -34,9 +35,7 @@ def walk(
     """Traces that between them cover the releases in `left`."""
     traces = []
     while left:
-        run = Recorder(
-            facts.Release(releases.oldest(left).bit_length() - 1), Scope(module=tree), hooks
-        )
+        run = Recorder(facts.Release.oldest_of(left), Scope(module=tree), hooks)
         traces.append(trace := _Module(run, tree, unrelated, neighbours).walk())
         trace.releases = run.release.alike & left
         left &= ~trace.releases
@@ -55,6 +54,8 @@ class _Module(Definitions):
             self.block(self._tree.body)
         self.run.doubt = ""
         self.walk_the_rest()
+        for hook in self.run.hooks:
+            hook.on_end(self.run)
         variables = self.run.scope.layers[0]
         self.run.trace.exports = {k: v for k, v in variables.items() if concerns_te(v)}
         return self.run.trace
@@ -64,11 +65,17 @@ class _Module(Definitions):
         return next((trace.exports for trace in traces), {})
 
     def imported(self, dotted: str, name: str) -> Value:
-        return self._exports(dotted).get(name) or External(syntax.submodule(dotted, name))
+        # Releases need a walk of their own only if this one name differs between them.
+        traces, release = self._neighbours(dotted), self.run.release
+        value = None
+        if traces and any(name in trace.exports for trace in traces):
+            value = next((x.exports.get(name) for x in traces if x.releases & release.bit), None)
+            release.is_among(sum(x.releases for x in traces if x.exports.get(name) == value))
+        return value or External(syntax.submodule(dotted, name))
 
     def _bind(self, name: str, value: Value) -> None:
         scope = self.run.scope
-        if value is FAILED and scope.parent is None and len(scope.layers) == 1:
+        if has_failed(value) and scope.parent is None and len(scope.layers) == 1:
             self.run.trace.imports = False
         scope.set(name, value)
 
@@ -113,4 +120,4 @@ class _Module(Definitions):
                 if value is not UNKNOWN or run.scope.get(name) is None:
                     run.scope.set(name, value)
             elif run.scope.get(name) is None:
-                run.scope.set(name, FAILED if module is FAILED else Unexported(key))
+                run.scope.set(name, FAILED if has_failed(module) else Unexported(key))

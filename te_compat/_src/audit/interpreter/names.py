@@ -1,11 +1,15 @@
 """Imports from TransformerEngine, and the attributes of what they give."""
 
-from te_compat._src.audit.api import facts
+import re
+
+from te_compat._src.audit.api import facts, successors
 from te_compat._src.audit.files.source import Site
-from te_compat._src.audit.interpreter.trace import Note, Recorder
+from te_compat._src.audit.interpreter.trace import USES_TE, Note, Recorder
 from te_compat._src.audit.interpreter.values import (
+    FAILED,
     RELEASE_DEPENDENT,
     UNKNOWN,
+    Blocked,
     Constant,
     External,
     Instance,
@@ -15,20 +19,29 @@ from te_compat._src.audit.interpreter.values import (
 )
 
 PACKAGE = "transformer_engine"
+COMMON = f"{PACKAGE}.common"
+_COVERED = f"{PACKAGE}.jax.", f"{COMMON}.recipe."
+_NOT_COVERED = re.compile(r"(transformer_engine\.)?transformer_engine_jax\b")
+"""The compiled extension, which has no Python source to read."""
 LAYER_METHODS = ("apply", "init", "init_with_output", "lazy_init", "bind", "clone", "copy")
 
 
 def module_key(dotted: str) -> str | None:
-    """None outside the JAX side."""
-    return dotted[len(PACKAGE) + 1 :] if f"{dotted}.".startswith(f"{PACKAGE}.jax.") else None
+    """None for a module that the data does not cover."""
+    return dotted[len(PACKAGE) + 1 :] if f"{dotted}.".startswith(_COVERED) else None
 
 
 def import_module(run: Recorder, site: Site, dotted: str) -> Value:
     key = module_key(dotted)
     if key is None:
+        if _NOT_COVERED.match(dotted):
+            run.unchecked(site, f"${dotted}", "the audit does not know what this module offers")
         return External(dotted)
-    if not run.release.fact(key):
-        return run.raises("ModuleNotFoundError", Note(site, "missing-module", key))
+    if key.startswith("jax"):
+        run.trace.settings.add(USES_TE)
+    if not run.release.has(key):
+        run.raises("ModuleNotFoundError", Note(site, "missing-module", key))
+        return Blocked(Symbol(key))
     run.passes(site)
     return Symbol(key)
 
@@ -70,18 +83,29 @@ def attribute(
     exception: str = "AttributeError",
 ) -> Value:
     key = run.release.member(owner.key, name)
+    if not run.release.has(owner.key):  # A missing module, reported where it is imported.
+        run.is_blocked(site)
+        return _successor(run, owner.key, name)
     if key is None and has(run, owner, name) is False:
-        failed = run.raises(exception, Note(site, "missing-name", owner.key, name))
+        run.raises(exception, Note(site, "missing-name", owner.key, name))
         # Only the top-level package has a version. The check that uses it is read as it is meant.
-        return of_package(run, site, name) if name == "__version__" else failed
+        return (
+            of_package(run, site, name)
+            if name == "__version__"
+            else _successor(run, owner.key, name)
+        )
     if key is None:
         return _inherited(run, owner, name)
     run.passes(site)
+    if ":" not in key:  # A module.
+        return Symbol(key)
     fact = run.release.fact(key)
     if fact and fact.kind == "alias":
-        if fact.deprecated:
+        if fact.warns_of():
             run.note(site, "deprecated-name", key)
-        fact = run.release.fact(key := fact.of)
+        if ":" not in (key := fact.of):
+            return Symbol(key)
+        fact = run.release.fact(key)
     if not fact or fact.kind == "value":
         return UNKNOWN
     if fact.kind == "member":
@@ -89,6 +113,17 @@ def attribute(
     if isinstance(owner, Instance):
         return Symbol(key, made_with=owner.made_with)
     return Symbol(key, wants_self=fact.kind == "method")
+
+
+def _successor(run: Recorder, owner: str, name: str) -> Value:
+    """What stands in for a missing attribute, so that its uses can be checked."""
+    if ":" in owner:
+        return FAILED
+    if facts.having(module := f"{owner}.{name}"):
+        return Blocked(Symbol(module))
+    key = successors.moved(run.release, f"{owner}:{name}")
+    fact = run.release.fact(key) if key else None
+    return Blocked(Symbol(key)) if key and fact and fact.kind != "value" else FAILED
 
 
 def _inherited(run: Recorder, owner: Symbol | Instance, name: str) -> Value:
@@ -116,10 +151,13 @@ def parameters(run: Recorder, function: Symbol) -> tuple[str, ...] | None:
     return tuple(name.lstrip("*") for name in _parameter_names(fact) if name != "*")
 
 
-def set_variable(run: Recorder, site: Site, name: Value) -> None:
-    """The code sets the environment variable of this name."""
-    if isinstance(name, Constant) and facts.having(key := f"${name.value}"):
-        run.trace.variables.add(name.value)
-        run.passes(site)
+def set_variable(run: Recorder, site: Site, name: Value, value: Value) -> None:
+    """The code sets an environment variable, or an option of ``jax.config``."""
+    if isinstance(name, Constant) and isinstance(name.value, str):
+        run.trace.settings.add(name.value)
+        if isinstance(value, Constant):
+            run.trace.settings.add(f"{name.value}={value.value}")
+        if facts.having(f"${name.value}"):
+            run.passes(site)
         for hook in run.hooks:
-            hook.on_variable(run, site, key)
+            hook.on_setting(run, site, name.value, value)

@@ -4,19 +4,34 @@ This goes by names alone, and errs towards walking.
 """
 
 import ast
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from collections.abc import Set as AbstractSet
 
 from te_compat._src.audit.interpreter import syntax
 
-_TE_WORDS = ("transformer_engine", "transformer-engine", "NVTE_", "te_compat")
+TE_WORDS = (
+    "transformer_engine",
+    "transformer-engine",
+    "NVTE_",
+    "te_compat",
+    "use_shardy",
+    "USE_SHARDY",
+)
+_IMPORTS_TORCH = re.compile(rb"(import|from) (torch|transformer_engine\.pytorch)\b")
 _TE = "<TransformerEngine>"
 _FUNCTIONS = ast.FunctionDef, ast.AsyncFunctionDef
 
 
 def mentions_te(text: str) -> bool:
-    return any(word in text for word in _TE_WORDS)
+    return any(word in text for word in TE_WORDS)
+
+
+def is_for_pytorch(content: bytes) -> bool:
+    """Such a file shares the recipes and some variables with the JAX side, and nothing else."""
+    is_torch = b"transformer_engine" in content and _IMPORTS_TORCH.search(content)
+    return bool(is_torch) and not re.search(rb"(?i)jax|flax", content)
 
 
 def unrelated_functions(tree: ast.Module, imported: AbstractSet[str]) -> set[ast.AST]:
@@ -55,11 +70,12 @@ def _parts(
 def _names(statement: ast.AST) -> tuple[set[str], set[str], set[str]]:
     """The names that a statement uses, those that it binds, and those that outlast a function."""
     used, bound, lasting = set[str](), set[str](), set[str]()
-    for node in ast.walk(statement):
+    for node in syntax.nodes(statement):
         match node:
             case ast.Name(name, context):
                 used.add(name)
-                bound.update([name] * isinstance(context, ast.Store))
+                if isinstance(context, ast.Store):
+                    bound.add(name)
             case ast.Attribute(owner, name, context):
                 used.add(name)
                 lasting.update([name] * isinstance(context, ast.Store))
@@ -75,4 +91,4 @@ def _names(statement: ast.AST) -> tuple[set[str], set[str], set[str]]:
                 bound.add(name)
             case ast.Constant(str(text)) | ast.ImportFrom(str(text)) | ast.keyword(str(text)):
                 used.add(text)
-    return used | ({_TE} if any(map(mentions_te, used)) else set()), bound, lasting
+    return used | ({_TE} if mentions_te(" ".join(used)) else set()), bound, lasting

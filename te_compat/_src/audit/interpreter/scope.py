@@ -8,6 +8,7 @@ from te_compat._src.audit.interpreter.values import (
     Function,
     Value,
     escaped,
+    is_none,
     join,
 )
 
@@ -48,9 +49,7 @@ class Scope:
             return value
         value = self.parent.get(name)
         # By the time an inner function runs, a placeholder or a dictionary may have been filled.
-        if value == Constant(None):
-            return UNKNOWN
-        return value and escaped(value)
+        return UNKNOWN if is_none(value) else value and escaped(value)
 
     def set(self, name: str, value: Value) -> None:
         self.layers[-1][name] = value

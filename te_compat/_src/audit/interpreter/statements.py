@@ -9,7 +9,7 @@ from te_compat._src.audit.files.source import Site
 from te_compat._src.audit.interpreter import constants, names, syntax
 from te_compat._src.audit.interpreter.expressions import UNREADABLE_CHECK, Expressions, unpacked
 from te_compat._src.audit.interpreter.scope import Changes, Stop
-from te_compat._src.audit.interpreter.trace import Handler, Recorder
+from te_compat._src.audit.interpreter.trace import PROBED, SWALLOWED, Handler, Recorder
 from te_compat._src.audit.interpreter.values import (
     UNKNOWN,
     Class,
@@ -34,7 +34,6 @@ _API_ERRORS = ("ModuleNotFoundError", "AttributeError", "TypeError", "ValueError
 _ENDINGS = ("exit", "sys.exit", "pytest.skip", "self.skipTest")
 _CATCHING_CONTEXTS = ("suppress", "raises", "assertRaises", "assertRaisesRegex")
 _MAY_FALL_BACK = "it is the fallback of a call that the audit cannot judge"
-_SWALLOWED = "a handler catches that, and goes on without TransformerEngine"
 
 
 class Statements(Expressions):
@@ -78,7 +77,7 @@ class Statements(Expressions):
             case ast.Subscript(owner_node, index_node):
                 owner, index = self.peek(owner_node), self.value(index_node)
                 if syntax.last_name(owner_node) in ("environ", "env"):
-                    names.set_variable(self.run, Site.of(target), index)
+                    names.set_variable(self.run, Site.of(target), index, value)
                 if isinstance(owner, Dict) and isinstance(owner_node, ast.Name):
                     is_named = isinstance(index, Constant) and isinstance(index.value, str)
                     more = owner.updated([(str(getattr(index, "value", "")), value)])
@@ -148,9 +147,8 @@ class Statements(Expressions):
             walks = partial(self.block, node.body), partial(self.block, node.orelse)
             branches = self.either_way(node.test, condition, *walks)
             self.run.scope.meet(branches)
-            if (
-                depends_on_release(condition) and None in branches
-            ):  # What follows is the other branch.
+            if depends_on_release(condition) and None in branches:
+                # One branch has ended, so what follows belongs to the other.
                 self.run.doubt = self.run.doubt or UNREADABLE_CHECK
             return None
         taken, left = (node.body, node.orelse) if truth else (node.orelse, node.body)
@@ -198,19 +196,23 @@ class Statements(Expressions):
             self.assign(item.optional_vars, UNKNOWN)
         if isinstance(context, ast.Call) and syntax.last_name(context) in _CATCHING_CONTEXTS:
             caught = syntax.exception_names(*context.args)
-            catcher = Handler(caught, run.scope, len(run.scope.layers))
-            with run.setting(handlers=[*run.handlers, catcher]):
+            clause = Handler(caught, run.scope, len(run.scope.layers))
+            with run.setting(handlers=[*run.handlers, clause]):
                 end = run.scope.branch(rest)
-            run.scope.meet([variables for _, variables, _ in catcher.caught] or [end or {}])
-            return self._mark_flags(node) if catcher.caught else None
-        before, was_guarded = run.guards, run.is_guarded
-        run.is_guarded |= bool(guards)
+            run.scope.meet([variables for _, variables, _ in clause.caught] or [end or {}])
+            doubt = PROBED if caught == {"AttributeError"} else SWALLOWED
+            for note, _, _ in clause.caught if syntax.last_name(context) == "suppress" else ():
+                if note.rule:
+                    run.trace.notes.add(note._replace(doubt=doubt))
+            return self._mark_flags(node) if clause.caught else None
+        before = run.guards
+        guard = min(guards, key=lambda x: x.erases) if guards else run.guard
         try:
-            return rest()
+            with run.setting(guard=guard, is_in_with=True):
+                return rest()
         finally:
-            run.is_guarded = was_guarded
             for guard in guards:
-                if guard.erases and run.guards == before:
+                if guard.erases and run.guards == before and syntax.runs_other_code(node):
                     for hook in run.hooks:
                         hook.on_unguarded_block(run, guard)
 
@@ -218,23 +220,23 @@ class Statements(Expressions):
 
     def _Try(self, node: ast.Try) -> None:
         run, scope = self.run, self.run.scope
-        catchers = {
+        handlers = {
             handler: Handler(syntax.exception_names(handler.type), scope, len(scope.layers))
             for handler in node.handlers
             if not syntax.gives_up(handler.body)
         }
         uses = run.uses
-        with run.setting(handlers=[*run.handlers, *reversed(catchers.values())]):
+        with run.setting(handlers=[*run.handlers, *reversed(handlers.values())]):
             end = scope.branch(partial(self.block, node.body))
         uses_te = run.uses > uses
         if end is None:
             self.skip(node.orelse)
         ends = [end if end is None else scope.branch(partial(self.block, node.orelse), end)]
-        for handler, catcher in catchers.items():
-            is_fallback = uses_te and any(map(catcher.catches, _API_ERRORS))
-            if catcher.caught:
-                ends.append(self._handle(handler, catcher))
-            elif is_fallback and not catcher.is_possible:
+        for handler, clause in handlers.items():
+            is_fallback = uses_te and any(map(clause.catches, _API_ERRORS))
+            if clause.caught:
+                ends.append(self._handle(handler, clause))
+            elif is_fallback and not clause.is_possible:
                 self.skip(handler.body)
             else:
                 with run.setting(doubt=_MAY_FALL_BACK if is_fallback else run.doubt):
@@ -248,20 +250,20 @@ class Statements(Expressions):
 
     _TryStar = _Try
 
-    def _handle(self, handler: ast.ExceptHandler, catcher: Handler) -> Changes | None:
+    def _handle(self, handler: ast.ExceptHandler, clause: Handler) -> Changes | None:
         run, scope = self.run, self.run.scope
 
         def walk() -> None:
-            scope.meet(variables for _, variables, _ in catcher.caught)
+            scope.meet(variables for _, variables, _ in clause.caught)
             self.block(handler.body)
 
-        uses, doubts = run.uses, [note.doubt for note, _, _ in catcher.caught]
+        uses, doubts = run.uses, [note.doubt for note, _, _ in clause.caught]
         with run.setting(doubt=run.doubt or min(doubts)):
             end = scope.branch(walk)
         if run.uses == uses:
-            for note, _, is_remote in catcher.caught:
+            for note, _, is_remote in clause.caught:
                 # `except Exception` around a whole program is no fallback for one call in it.
-                is_meant = not (is_remote and "Exception" in catcher.names)
+                is_meant = not (is_remote and "Exception" in clause.names)
                 if note.rule:
-                    run.trace.notes.add(note._replace(doubt=_SWALLOWED) if is_meant else note)
+                    run.trace.notes.add(note._replace(doubt=SWALLOWED) if is_meant else note)
         return end

@@ -4,6 +4,8 @@ import ast
 import functools
 from collections.abc import Iterator
 
+VISITORS = {kind: f"_{name}" for name, kind in vars(ast).items() if isinstance(kind, type)}
+"""The name of the walker's method for each kind of node."""
 _BROAD = {"Exception", "BaseException"}
 _remembered = functools.lru_cache(maxsize=1 << 16)
 
@@ -22,7 +24,16 @@ def dotted(node: ast.AST) -> str:
 
 @_remembered
 def children(node: ast.AST) -> tuple[ast.AST, ...]:
-    return tuple(ast.iter_child_nodes(node))
+    """Without the markers for loading and storing, which are a third of all nodes."""
+    return tuple(x for x in ast.iter_child_nodes(node) if not isinstance(x, ast.expr_context))
+
+
+def nodes(top: ast.AST) -> list[ast.AST]:
+    """Like `ast.walk`, but quick when it is asked again."""
+    found = [top]
+    for node in found:
+        found += children(node)
+    return found
 
 
 @_remembered
@@ -30,7 +41,7 @@ def mentioned(node: ast.AST) -> frozenset[str]:
     """The variables and the attributes of ``self`` that occur in a node."""
     return frozenset(
         last_name(x)
-        for x in ast.walk(node)
+        for x in nodes(node)
         if isinstance(x, ast.Name)
         or (isinstance(x, ast.Attribute) and last_name(x.value) in ("self", "cls"))
     )
@@ -38,7 +49,7 @@ def mentioned(node: ast.AST) -> frozenset[str]:
 
 @_remembered
 def assigned(node: ast.AST) -> frozenset[str]:
-    names = (x for x in ast.walk(node) if isinstance(x, ast.Name))
+    names = (x for x in nodes(node) if isinstance(x, ast.Name))
     return frozenset(name.id for name in names if isinstance(name.ctx, ast.Store))
 
 
@@ -83,8 +94,8 @@ def submodule(dotted: str, name: str) -> str:
 
 def exception_names(*types: ast.expr | None) -> frozenset[str]:
     """What an ``except`` clause names. Every broad one is ``Exception``."""
-    nodes = [x for node in types for x in (node.elts if isinstance(node, ast.Tuple) else [node])]
-    names = ("Exception" if node is None else last_name(node) for node in nodes)
+    listed = [x for node in types for x in (node.elts if isinstance(node, ast.Tuple) else [node])]
+    names = ("Exception" if node is None else last_name(node) for node in listed)
     return frozenset("Exception" if name in _BROAD else name for name in names)
 
 
@@ -96,3 +107,9 @@ def gives_up(block: list[ast.stmt]) -> bool:
     )
     escapes = ast.Return, ast.Continue, ast.Break
     return ends and not any(isinstance(x, escapes) for node in block for x in statements(node))
+
+
+@_remembered
+def runs_other_code(block: ast.With | ast.AsyncWith) -> bool:
+    inside = (node for statement in block.body for node in nodes(statement))
+    return any(isinstance(x, ast.Call | ast.Yield | ast.YieldFrom | ast.Await) for x in inside)

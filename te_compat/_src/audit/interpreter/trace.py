@@ -3,14 +3,21 @@
 import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from te_compat._src.audit.api.facts import Release
+from te_compat._src.audit.api.signatures import Shape, Signature
 from te_compat._src.audit.files.source import Site
 from te_compat._src.audit.interpreter.scope import Changes, Scope, Stop
 from te_compat._src.audit.interpreter.values import FAILED, Guard, Partial, Value
 
 UNCHECKED = "unchecked"
+GUARD = "global_shard_guard"
+USES_TE = "transformer_engine.jax"
+SWALLOWED = "the code catches that"
+"""The doubt of a failure whose ``except`` clause does not use TransformerEngine."""
+PROBED = "the code tests for that"
+"""The doubt of a failure that ``hasattr`` or the like expects."""
 _PARENTS = {"ModuleNotFoundError": "ImportError", "KeyError": "LookupError"}
 
 
@@ -31,13 +38,25 @@ class Binding(NamedTuple):
     """How a call's arguments met the signature."""
 
     key: str
-    positions: tuple[str, ...]
-    """All the parameters that can be passed by position."""
-    by_position: int
-    """How many arguments were passed by position."""
-    defaults: dict[str, str]
-    """The defaults that the call relies on, as Python text."""
+    signature: Signature
+    shape: Shape
+    literals: dict[str, str]
+    """The arguments whose values are known, as Python text."""
+    behaviour: dict[str, tuple[str, str]]
+    """For each rule that has a `Hooks.behaviour` for this call, what it returned."""
+    faults: frozenset[str]
+    """The rules that say why the call raises."""
+    runs: bool
+    """False if it raises, or if something that it needs has raised."""
     doubt: str
+
+    @property
+    def defaults(self) -> dict[str, str]:
+        """The defaults that the call relies on."""
+        shape = self.shape
+        given = {*self.signature.positions[: shape.by_position], *shape.keywords, *shape.declared}
+        every = {} if shape.has_hidden_arguments else self.signature.defaults
+        return {name: text for name, text in every.items() if text and name not in given}
 
 
 @dataclass
@@ -49,9 +68,9 @@ class Trace:
     notes: set[Note] = field(default_factory=set)
     bindings: dict[tuple[Site, str], Binding] = field(default_factory=dict)
     exports: dict[str, Value] = field(default_factory=dict)
-    variables: set[str] = field(default_factory=set)
-    """The environment variables that the file sets."""
-    sets_guard: bool = False
+    settings: set[str] = field(default_factory=set)
+    """What the file does for the whole process: `USES_TE`, `GUARD`, and each environment variable
+    that it sets, both as ``NAME`` and as ``NAME=value``."""
     imports: bool = True
     """False if an import that the module cannot do without fails."""
     refuses: bool = False
@@ -85,8 +104,9 @@ class BoundCall(NamedTuple):
     given: dict[str, Value]
     has_hidden_arguments: bool
     enabled: frozenset[str]
-    """The parameters that may have a true value, with `ANY_ARGUMENT` if some are hidden. For a
-    layer's method, this includes the layer's fields."""
+    """The parameters that may have a true value, with `ANY_ARGUMENT` if some are hidden. A value
+    imported from another library adds an entry such as ``dtype=float32``. For a layer's method,
+    this includes the layer's fields."""
 
     def may_set(self, *names: str) -> bool:
         return not self.enabled.isdisjoint({*names, ANY_ARGUMENT})
@@ -95,8 +115,11 @@ class BoundCall(NamedTuple):
 class Hooks:
     """The points of a walk at which a rule can look. Each does nothing by default."""
 
+    id: ClassVar[str]
+    """The rule's name. Users write it in comments and options, so it never changes."""
+
     def on_call(self, run: "Recorder", call: BoundCall) -> None:
-        """A call that fits its signature."""
+        """Any call of a function, class or layer whose signature is known."""
 
     def refusal(
         self, run: "Recorder", call: BoundCall, faults: list[Note]
@@ -104,15 +127,18 @@ class Hooks:
         """The exception that a call raises and why, where its signature does not tell."""
         return None
 
-    def implicit_defaults(self, run: "Recorder", call: BoundCall) -> dict[str, str]:
-        """Defaults that a call relies on, beside those of its signature."""
-        return {}
+    def behaviour(self, run: "Recorder", call: BoundCall) -> tuple[str, str] | None:
+        """What a call does on this release, in a word, and any doubt that it matters."""
+        return None
 
-    def on_variable(self, run: "Recorder", site: Site, key: str) -> None:
-        """The code sets an environment variable that some release reads."""
+    def on_setting(self, run: "Recorder", site: Site, name: str, value: Value) -> None:
+        """The code sets an environment variable, or an option of ``jax.config``."""
 
     def on_unguarded_block(self, run: "Recorder", guard: Guard) -> None:
-        """A ``with`` block has erased the mesh resource, and nothing inside has set another."""
+        """A ``with`` block that calls something has erased the mesh resource, and set no other."""
+
+    def on_end(self, run: "Recorder") -> None:
+        """The whole file has been walked."""
 
 
 class Recorder:
@@ -124,8 +150,12 @@ class Recorder:
         self.handlers: list[Handler] = []
         self.doubt = ""
         """Why the code that is being walked may not run on this release, if so."""
-        self.is_guarded = False
-        """Inside a ``with`` that sets the mesh resource, or is reported for erasing it."""
+        self.guard: Guard | None = None
+        """That of the innermost ``with`` block that sets or erases the mesh resource."""
+        self.is_in_with = False
+        """False only if the way from the top of the file to here passes no ``with`` block."""
+        self.is_hypothetical = False
+        """True while the use of a `Blocked` value is checked."""
         self.guards = self.uses = 0
         self.partials: dict[Site, Partial | None] = {}
         """Partial calls into TransformerEngine; None once the rest of the call has been seen."""
@@ -157,13 +187,20 @@ class Recorder:
     def passes(self, site: Site) -> None:
         self.uses += 1
         if self.is_in_own_file:
-            self.trace.passed.add(site)
+            (self.trace.failed if self.is_hypothetical else self.trace.passed).add(site)
 
     def is_blocked(self, site: Site) -> Value:
         """This cannot run, for a reason that is reported elsewhere."""
         if self.is_in_own_file:
             self.trace.failed.add(site)
         return FAILED
+
+    def probes(self, site: Site, key: str, name: str, is_found: bool) -> None:
+        """The code tests whether the release has a module, or with `name` an attribute."""
+        if is_found:
+            self.passes(site)
+        else:
+            self.note(site, "missing-name" if name else "missing-module", key, name, PROBED)
 
     def handler_for(self, exception: str) -> Handler | None:
         return next((x for x in reversed(self.handlers) if x.catches(exception)), None)

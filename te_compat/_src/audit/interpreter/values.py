@@ -22,14 +22,14 @@ class Opaque(enum.Enum):
 UNKNOWN, ARRAY, RELEASE_DEPENDENT, FAILED = Opaque
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Constant:
     value: Any
     depends_on_release: bool = False
     """Only such a constant rules a branch out. Any other is a setting, which users may change."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Symbol:
     """A module, function or class of TransformerEngine."""
 
@@ -40,7 +40,7 @@ class Symbol:
     """For a layer's method, the arguments that the layer was given."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Instance:
     """An instance of a class of TransformerEngine."""
 
@@ -48,7 +48,7 @@ class Instance:
     made_with: frozenset[str] = frozenset()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class LayerMethod:
     """``layer.apply`` and the other ways in which flax runs a layer."""
 
@@ -56,14 +56,21 @@ class LayerMethod:
     name: str
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
+class Blocked:
+    """What a failed import or call would give once mended. Its uses are checked, but never run."""
+
+    value: "Value"
+
+
+@dataclass(frozen=True, slots=True)
 class Unexported:
     """A name that ``import *`` gives on other releases."""
 
     module: str
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Guard:
     """A context that sets the mesh resource, or with `erases` takes it away."""
 
@@ -72,14 +79,14 @@ class Guard:
     erases: bool
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class External:
     """Something imported from elsewhere, by its dotted name."""
 
     name: str
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Attribute:
     """A method of a constant, not yet called."""
 
@@ -87,14 +94,14 @@ class Attribute:
     name: str
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Tuple:
     """A tuple whose length is known."""
 
     items: tuple["Value", ...]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Dict:
     """A dictionary whose keys are all known."""
 
@@ -104,21 +111,21 @@ class Dict:
         return Dict(tuple((dict(self.items) | dict(items)).items()))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Container:
     """Any other container. `item` stands for each of its items."""
 
     item: "Value"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Either:
     """One of several values, as after branches have met."""
 
     options: tuple["Value", ...]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Call:
     site: Site
     positional: tuple["Value", ...] = ()
@@ -131,7 +138,7 @@ class Call:
         return *self.positional, *(value for _, value in self.keywords)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Partial:
     function: "Value"
     call: Call
@@ -167,7 +174,7 @@ class Class:
     """Methods that set attributes and have not been walked yet."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Object:
     """An instance of one of the user's classes."""
 
@@ -180,6 +187,7 @@ Value: TypeAlias = (
     | Symbol
     | Instance
     | LayerMethod
+    | Blocked
     | Unexported
     | Guard
     | External
@@ -202,15 +210,22 @@ def options(value: Value) -> tuple[Value, ...]:
 
 
 def depends_on_release(value: Value) -> bool:
-    if isinstance(value, Either):
+    if type(value) is Opaque:
+        return value is RELEASE_DEPENDENT
+    if type(value) is Constant:
+        return value.depends_on_release
+    if type(value) is Either:
         return RELEASE_DEPENDENT in value.options
-    value = value.owner if isinstance(value, Attribute) else value
-    return value is RELEASE_DEPENDENT or (isinstance(value, Constant) and value.depends_on_release)
+    return type(value) is Attribute and value.owner.depends_on_release
 
 
 def derived(*values: Value) -> Value:
     """The result of an operation on these that the audit does not follow."""
     return RELEASE_DEPENDENT if any(map(depends_on_release, values)) else UNKNOWN
+
+
+def has_failed(value: Value) -> bool:
+    return value is FAILED or isinstance(value, Blocked)
 
 
 def is_none(value: Value | None) -> bool:
@@ -220,10 +235,20 @@ def is_none(value: Value | None) -> bool:
 def concerns_te(value: Value) -> bool:
     """Whether a use of it can turn out differently from one release to the next."""
     match value:
-        case Symbol() | Instance() | LayerMethod() | Unexported() | Guard() | Opaque.FAILED:
+        case Opaque.UNKNOWN:
+            return False
+        case (
+            Symbol()
+            | Instance()
+            | LayerMethod()
+            | Unexported()
+            | Guard()
+            | Blocked()
+            | Opaque.FAILED
+        ):
             return True
         case External(name):
-            return name == "transformer_engine"
+            return name in ("transformer_engine", "transformer_engine.common")
         case Either(inner) | Tuple(inner):
             return any(map(concerns_te, inner))
         case Container(item) | Partial(item):
@@ -268,7 +293,9 @@ def join(values: Iterable[Value]) -> Value:
     """A value that may be any of these."""
     distinct: list[Value] = []
     for value in values:
-        distinct += (option for option in options(value) if option not in distinct)
+        for option in options(value):
+            if option not in distinct:
+                distinct.append(option)
     if len(distinct) == 1:
         return distinct[0]
     constants = [x for x in distinct if isinstance(x, Constant)]

@@ -1,12 +1,18 @@
-"""A report as text, JSON or GitHub annotations. Whatever comes from the user's files is escaped."""
+"""A report as text, JSON, GitHub annotations or a patch.
 
+Outside the patch, whatever comes from the user's files is escaped.
+"""
+
+import difflib
+import io
 import json
+import os
 from collections import Counter
 from collections.abc import Callable, Iterator
 
-from te_compat._src.audit.api import releases
+from te_compat._src.audit.api import facts, releases
 from te_compat._src.audit.files.source import Place
-from te_compat._src.audit.report.result import Finding, Report
+from te_compat._src.audit.report.result import Finding, Fix, Report
 from te_compat._src.audit.rules.base import SEVERITIES
 from te_compat._src.text import printable
 
@@ -24,8 +30,14 @@ def as_json(report: Report) -> str:
             "edit": finding.suggestion,
             "works_on": finding.works_on,
             "first_broken": finding.first_broken,
+            "since": finding.since,
+            "fix": finding.fix,
         }
         for finding in report.findings
+    ]
+    fixes = [
+        {**fix.place._asdict(), "rule": fix.rule, "message": fix.summary, "drops": fix.drops}
+        for fix in report.fixes
     ]
     document = {
         "version": JSON_VERSION,
@@ -36,12 +48,15 @@ def as_json(report: Report) -> str:
         "findings": findings,
         "unchecked": [{**place._asdict(), "message": text} for place, text in report.unchecked],
         "errors": [{"path": path, "message": cause} for path, cause in report.errors],
+        "skipped": [{"path": path, "message": cause} for path, cause in report.skipped],
+        "fixes": fixes,
     }
     return json.dumps(document, indent=2)
 
 
 def as_text(report: Report) -> str:
-    sections = {heading: list[str]() for heading in _HEADINGS.values()}
+    sections = {"Rewrites": [f"{_where(x.place)}: [{x.rule}] {_done(x)}" for x in report.fixes]}
+    sections |= {heading: [] for heading in _HEADINGS.values()}
     for finding in report.findings:
         first, *rest = _sentences(finding)
         sections[_HEADINGS[finding.severity]] += [
@@ -49,6 +64,7 @@ def as_text(report: Report) -> str:
             *(f"    {sentence}" for sentence in rest),
         ]
     sections["Unchecked"] = [f"{_where(place)}: {text}." for place, text in report.unchecked]
+    sections["Skipped"] = [f"{_path(path)}: {cause}." for path, cause in report.skipped]
     sections["Could not check"] = [f"{_path(path)}: {cause}." for path, cause in report.errors]
     blocks = [[f"{heading}:", *lines] for heading, lines in sections.items() if lines]
     blocks.append(list(_summary(report)))
@@ -65,7 +81,12 @@ def as_github(report: Report) -> str:
         )
         for finding in report.findings
     ]
+    lines += (_annotation("notice", x.place, f"{x.rule} (fixed)", _done(x)) for x in report.fixes)
     lines += (_annotation("notice", place, "unchecked", text) for place, text in report.unchecked)
+    lines += (
+        _annotation("notice", Place(path, None, 1, 1), "skipped", f"{path}: {cause}")
+        for path, cause in report.skipped
+    )
     lines += (
         _annotation("error", Place(path, None, 1, 1), "could not check", f"{path}: {cause}")
         for path, cause in report.errors
@@ -80,15 +101,33 @@ FORMATS: dict[str, Callable[[Report], str]] = {
 }
 
 
+def as_patch(report: Report) -> bytes:
+    """The rewrites, for ``git apply`` or ``patch -p1``. It is bytes, as the files are."""
+    lines: list[bytes] = []
+    for path, *contents in report.changed:
+        old, new = (os.fsencode(f"{side}/{os.path.relpath(path)}\t") for side in "ab")
+        before, after = (io.BytesIO(content).readlines() for content in contents)
+        lines += difflib.diff_bytes(difflib.unified_diff, before, after, old, new)
+    ending = b"\n\\ No newline at end of file\n"
+    return b"".join(line if line.endswith(b"\n") else line + ending for line in lines)
+
+
 def _sentences(finding: Finding) -> list[str]:
     works, breaks = "Works", "breaks"
     if finding.severity == "deprecated":
         works, breaks = "Works without that", "deprecated"
+    since = finding.since + " or before" * (finding.since == facts.VERSIONS[0])
     return [
         f"{finding.message}.",
-        f"{works} on {releases.describe(finding.works_on)}; {breaks} at {finding.first_broken}.",
+        f"{works} on {releases.describe(finding.works_on)}; {breaks} at {since}.",
         f"Edit: {finding.suggestion}",
+        *([f"Can be rewritten with {finding.fix}."] if finding.fix else []),
     ]
+
+
+def _done(fix: Fix) -> str:
+    drops = f" This no longer runs on {releases.describe(fix.drops)}." if fix.drops else ""
+    return f"{fix.summary[0].upper()}{fix.summary[1:]}.{drops}"
 
 
 def _path(path: str) -> str:
@@ -109,13 +148,16 @@ def _summary(report: Report) -> Iterator[str]:
     counts = Counter(finding.severity for finding in report.findings)
     kinds = ", ".join(f"{counts[kind]} {kind}" for kind in SEVERITIES if counts[kind])
     start = f"from {report.start}" if report.start else "up"
+    if report.fixes:
+        yield f"{_count(len(report.fixes), 'rewrite')} in {_count(len(report.changed), 'file')}."
     yield (
         f"{_count(len(report.findings), 'finding')}{f' ({kinds})' if kinds else ''} {start} to "
         f"TransformerEngine {report.end}, {len(report.unchecked)} unchecked. "
         f"Read {_count(report.files, 'file')}, {report.files_using_te} using its JAX side."
     )
     if report.files:
-        subject = "What could be checked" if report.unchecked or report.errors else "The whole tree"
+        is_partial = report.unchecked or report.errors or report.skipped
+        subject = "What could be checked" if is_partial else "The whole tree"
         yield f"{subject} runs on {releases.describe(report.runs_on)}."
 
 

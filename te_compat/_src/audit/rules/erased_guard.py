@@ -1,26 +1,39 @@
 """From 2.7, ``autocast`` without ``mesh_resource`` unsets the guard for the code inside it."""
 
 from te_compat._src.audit.api import releases
-from te_compat._src.audit.interpreter.trace import Recorder
+from te_compat._src.audit.edits import calls, imports
+from te_compat._src.audit.edits.editor import Editor, require
+from te_compat._src.audit.interpreter.trace import BoundCall, Recorder
 from te_compat._src.audit.interpreter.values import Guard
 from te_compat._src.audit.rules.base import Case, Rule
-from te_compat._src.audit.rules.missing_guard import NEEDS_GUARD_WITHOUT_MESH
+from te_compat._src.audit.rules.missing_guard import reads_guard
 
 _HAS_NO_DEFAULT_GUARD = releases.starting_at("2.7")
+_ONLY_SOMETIMES = "only attention on 2.7 to 2.11, and layers that run under a mesh, need the guard"
 
 
 class ErasedGuard(Rule):
     id = "erased-guard"
     severity = "raises"
 
+    def on_call(self, run: Recorder, call: BoundCall) -> None:
+        if run.guard and run.guard.erases and reads_guard(run, call):
+            run.note(run.guard.site, self.id, run.guard.key)
+
     def on_unguarded_block(self, run: Recorder, guard: Guard) -> None:
         if run.release.is_among(_HAS_NO_DEFAULT_GUARD):
-            is_certain = run.release.is_among(NEEDS_GUARD_WITHOUT_MESH)
-            doubt = "" if is_certain else "from 2.12 that matters only under a mesh"
-            run.note(guard.site, self.id, guard.key, doubt=doubt)
+            run.note(guard.site, self.id, guard.key, doubt=_ONLY_SOMETIMES)
 
     def message(self, case: Case) -> str:
-        return f"{case.name} without a mesh resource erases the guard, which any layer inside needs"
+        return f"{case.name} without a mesh resource erases the guard for the code inside it"
 
     def suggestion(self, case: Case) -> str:
-        return "Pass mesh_resource=MeshResource(...)."
+        return "Pass mesh_resource=MeshResource(...), with the names of your mesh's axes, if any."
+
+    def rewrite(self, case: Case, editor: Editor) -> str:
+        """Before 2.7, ``autocast`` itself put an empty resource in place of None."""
+        call = calls.direct_call(editor, case.key)
+        require(case.new and "mesh_resource" in case.new.defaults)
+        definition = "jax.sharding:MeshResource"
+        resource = imports.te_reference(editor, case.release, definition, call.func)
+        return calls.add(editor, call, {"mesh_resource": f"{resource}()"})

@@ -3,6 +3,7 @@
 from te_compat._src.audit.api import facts, releases
 from te_compat._src.audit.files.source import Site
 from te_compat._src.audit.interpreter.trace import Recorder
+from te_compat._src.audit.interpreter.values import Value
 from te_compat._src.audit.rules.base import Case, Rule
 
 
@@ -10,7 +11,8 @@ class IgnoredVariable(Rule):
     id = "ignored-variable"
     severity = "deprecated"
 
-    def on_variable(self, run: Recorder, site: Site, key: str) -> None:
+    def on_setting(self, run: Recorder, site: Site, name: str, value: Value) -> None:
+        key = f"${name}"
         if not run.release.fact(key) and run.release.is_among(releases.since(facts.having(key))):
             run.note(site, self.id, key)
 

@@ -1,27 +1,45 @@
 """Before 2.12 an attention layer's ``dtype``, float32 by default, decides whether it is fused."""
 
-from collections.abc import Iterator
+from te_compat._src.audit.api import keys, releases
+from te_compat._src.audit.edits import to_te_compat
+from te_compat._src.audit.edits.editor import Editor
+from te_compat._src.audit.interpreter.trace import BoundCall, Recorder
+from te_compat._src.audit.rules.base import Case, Rule
 
-from te_compat._src.audit.api import keys
-from te_compat._src.audit.interpreter.trace import Binding
-from te_compat._src.audit.rules import suggestions
-from te_compat._src.audit.rules.base import Case, Change, Rule
+INPUT_DECIDES = releases.starting_at("2.12")
+
+
+def has_float32(call: BoundCall) -> bool:
+    """Whether a layer's ``dtype`` is float32, by default or in so many words."""
+    return not call.may_set("dtype") or "dtype=float32" in call.enabled
 
 
 class LayerDtypeOmitted(Rule):
     id = "layer-dtype-omitted"
     severity = "silent"
+    moot_with = "NVTE_FUSED_ATTN=0"
 
-    def compare(self, old: Binding, new: Binding) -> Iterator[Change]:
-        was, now = old.defaults.get("dtype"), new.defaults.get("dtype")
-        if new.key == keys.DOT_PRODUCT_ATTENTION and was and now and was != now:
-            yield Change("dtype", was, now)
+    def behaviour(self, run: Recorder, call: BoundCall) -> tuple[str, str] | None:
+        # DotProductAttention with a dtype raises for any other input: that is layer-dtype-given.
+        raises = call.key == keys.DOT_PRODUCT_ATTENTION and call.may_set("dtype")
+        if call.key not in keys.ATTENTION_LAYERS or raises or not has_float32(call):
+            return None
+        return "fused" if run.release.is_among(INPUT_DECIDES) else "unfused", ""
 
     def message(self, case: Case) -> str:
         return (
-            f"{case.name} without dtype turns from unfused to fused attention for 16-bit input, "
-            "which reduces a dense mask to one length a row"
+            f"{case.name} with the default dtype, float32, turns from unfused to fused attention "
+            "for 16-bit input, which reduces a dense mask to one length a row"
         )
 
     def suggestion(self, case: Case) -> str:
-        return f"Pass the dtype of the input before 2.12, {suggestions.OUR_LAYER}."
+        advice = "Set NVTE_FUSED_ATTN=0 to keep the results, or check that masks hold only padding."
+        if case.key != keys.DOT_PRODUCT_ATTENTION:
+            return advice
+        return (
+            f"{advice} To fuse on every release, pass the dtype of the input before 2.12, "
+            "or use te_compat.flax.DotProductAttention."
+        )
+
+    def rewrite_with_te_compat(self, case: Case, editor: Editor) -> str:
+        return to_te_compat.attention_layer(editor, case.old or case.new, case.knows_start)

@@ -1,15 +1,11 @@
 """An import of a module that the release lacks."""
 
-from te_compat._src.audit.rules import suggestions
-from te_compat._src.audit.rules.base import Case, Rule
+from te_compat._src.audit.rules.base import Case
+from te_compat._src.audit.rules.name_change import NameChange
 
 
-class MissingModule(Rule):
+class MissingModule(NameChange):
     id = "missing-module"
-    severity = "raises"
 
     def message(self, case: Case) -> str:
         return f"{case.name} does not exist"
-
-    def suggestion(self, case: Case) -> str:
-        return suggestions.replace_name(case)

@@ -1,15 +1,11 @@
 """A function, class, method or enum member that the release lacks."""
 
-from te_compat._src.audit.rules import suggestions
-from te_compat._src.audit.rules.base import Case, Rule
+from te_compat._src.audit.rules.base import Case
+from te_compat._src.audit.rules.name_change import NameChange
 
 
-class MissingName(Rule):
+class MissingName(NameChange):
     id = "missing-name"
-    severity = "raises"
 
     def message(self, case: Case) -> str:
         return f"{case.name} has no {case.listed}"
-
-    def suggestion(self, case: Case) -> str:
-        return suggestions.replace_name(case)

@@ -4,6 +4,8 @@ https://github.com/NVIDIA/TransformerEngine/pull/2823
 """
 
 from te_compat._src.audit.api import keys, releases
+from te_compat._src.audit.edits import to_te_compat
+from te_compat._src.audit.edits.editor import Editor
 from te_compat._src.audit.interpreter.trace import BoundCall, Note, Recorder
 from te_compat._src.audit.interpreter.values import is_none
 from te_compat._src.audit.rules.base import Case, Rule
@@ -37,6 +39,9 @@ class SegmentPosNone(Rule):
 
     def suggestion(self, case: Case) -> str:
         return "Call te_compat.segment_descriptor(segment_ids), which derives the positions."
+
+    def rewrite_with_te_compat(self, case: Case, editor: Editor) -> str:
+        return to_te_compat.segment_descriptor(editor)
 
 
 def _lacks_positions(call: BoundCall) -> bool:
