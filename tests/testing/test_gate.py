@@ -29,6 +29,11 @@ CASES = {
         "1.10 90 9.26 runs, 2.19 80 9.26 refused, 2.20 80 9.18 refused, 2.20 80 9.18.1 fault, "
         "2.21 86 9.26 fault, 2.13 120 9.26 raises, 2.14 120 9.26 fault, 2.21 100 9.26 runs",
     ),
+    "plain on Blackwell": ({}, "2.4 100 9.6 raises, 2.5 100 9.6 refused, 2.5 100 9.7 runs"),
+    "padded": (
+        dict(mask="PADDING_MASK"),
+        "2.11 80 9.5 runs, 2.12 80 9.5 refused, 2.12 80 9.1 runs, 2.12 80 9.6 runs",
+    ),
     "packed GQA": (
         PACKED | dict(kv_heads=2),
         "1.12 90 9.26 refused, 1.13 90 9.5 refused, 1.13 90 9.6 runs",
@@ -42,6 +47,10 @@ CASES = {
     "mask as bias": (BIAS, "2.4 80 9.26 runs, 2.21 80 9.26 runs"),
     "padded bias": (BIAS | dict(mask="PADDING_MASK"), "2.19 90 9.26 refused, 2.20 90 9.26 runs"),
     "packed bias": (PACKED | BIAS, "2.19 90 9.26 refused, 2.21 90 9.26 refused"),
+    "packed bias, bottom-right": (
+        PACKED | BIAS | dict(mask="PADDING_CAUSAL_BOTTOM_RIGHT_MASK"),
+        "2.1 90 9.26 refused, 2.2 90 9.26 raises, 2.20 90 9.26 refused",
+    ),
     "bias and dropout": (BIAS | dict(dropout=0.1), "2.12 90 9.26 runs, 2.12 100 9.26 refused"),
     "window and bias": (WINDOW | BIAS, "2.19 90 9.26 refused, 2.20 90 9.26 runs"),
     "packed window": (
@@ -51,6 +60,10 @@ CASES = {
     "long packed window": (
         WINDOW | PACKED | dict(q_length=2048, kv_length=2048),
         "2.9 90 9.14 fault, 2.10 90 9.14 refused, 2.10 90 9.14.1 runs",
+    ),
+    "bottom-right window": (
+        WINDOW | BOTTOM_RIGHT,
+        "2.4 100 9.7 runs, 2.5 100 9.7 refused, 2.5 100 9.7.1 runs",
     ),
     "two-sided window": (dict(left=3, right=3), "2.15 90 9.26 refused, 2.16 90 9.26 runs"),
     "bottom-right dropout": (

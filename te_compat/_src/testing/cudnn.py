@@ -21,6 +21,8 @@ def forward_rules(config: KernelConfig, machine: Machine) -> Iterator[Rule]:
     has_right_bound = config.right_bound(machine) >= 0
     has_excess_queries = config.q_length > config.kv_length and not config.padding
     yield config.heads % config.kv_heads > 0, "the key heads must divide the query heads"
+    yield gpu >= 100 and version < (9, 7), "Blackwell needs cuDNN 9.7"
+    yield config.packed and config.has_bias, "packed input takes no bias"
     yield config.dropout == 1 and config.training, "the dropout rate must be below 1"
     yield (
         config.packed and gpu < 90 and version < (9, 18, 1),

@@ -2,6 +2,7 @@
 
 This follows ``nvte_get_fused_attn_backend`` in each release's source, for cuDNN 9. Up to 2.19 that
 function has rules of its own. From 2.20 it asks cuDNN, whose rules are in `cudnn`.
+``python -m matrix.gate`` compares this file with the source of the releases up to 2.19.
 """
 
 from collections.abc import Iterator
@@ -25,10 +26,9 @@ def _rules(config: KernelConfig, machine: Machine) -> Iterator[cudnn.Rule]:
     gpu, version = machine.compute_capability, machine.cudnn
     yield config.dtype not in ("float16", "bfloat16"), "the dtype must be float16 or bfloat16"
     yield gpu < 80, "fused attention needs sm80 or later"
-    yield gpu >= 100 and version < (9, 7), "Blackwell needs cuDNN 9.7"
+    yield machine.since("2.5") and gpu >= 100 and version < (9, 7), "Blackwell needs cuDNN 9.7"
     yield config.bias == "PRE_SCALE_BIAS", "no kernel adds the bias before scaling"
     yield config.packed and not config.padding, "packed input needs a padding mask"
-    yield config.packed and config.has_bias, "packed input takes no bias"
     yield config.has_sinks and version < (9, 13, 1), "sinks need cuDNN 9.13.1"
     yield config.return_max_logit and version < (9, 21), "the largest logit needs cuDNN 9.21"
     yield not _fits_head_sizes(config, machine), "no kernel has these head sizes"
@@ -106,7 +106,10 @@ def _fits_mask(config: KernelConfig, machine: Machine) -> bool:
 
 def _fits_window(config: KernelConfig, machine: Machine) -> bool:
     if config.left == -1 and config.right in (-1, 0):
-        return True
+        # From 2.12, even a call without a window meets the rules for one on cuDNN 9.2 to 9.5.
+        is_exempt = not (machine.since("2.12") and (9, 2) <= machine.cudnn < (9, 6))
+        if is_exempt or (config.right == -1 and config.mask == "NO_MASK"):
+            return True
     if config.has_bias or config.dropout or machine.cudnn < (9, 2):
         return False
     if config.q_length > config.kv_length and machine.since("2.1"):
@@ -115,6 +118,9 @@ def _fits_window(config: KernelConfig, machine: Machine) -> bool:
     if config.right == 0 and not config.padding and (is_square or not config.bottom_right):
         return config.causal or machine.since("2.12")
     if not (machine.since("2.1") and machine.cudnn >= (9, 6)):
+        return False
+    is_early_blackwell = machine.compute_capability >= 100 and machine.cudnn <= (9, 7, 0)
+    if machine.since("2.5") and is_early_blackwell and config.bottom_right and not is_square:
         return False
     first_release = {"CAUSAL_MASK": None, "NO_MASK": "2.16", "PADDING_MASK": "2.12"}.get(
         config.mask, "2.1" if config.right == 0 else "2.12"
