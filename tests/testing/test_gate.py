@@ -29,6 +29,10 @@ CASES = {
         "1.10 90 9.26 runs, 2.19 80 9.26 refused, 2.20 80 9.18 refused, 2.20 80 9.18.1 fault, "
         "2.21 86 9.26 fault, 2.13 120 9.26 raises, 2.14 120 9.26 fault, 2.21 100 9.26 runs",
     ),
+    "packed, one document in a row": (
+        PACKED | dict(max_segments=1),
+        "2.20 80 9.26 runs, 2.14 120 9.26 fault, 2.17.1 120 9.26 fault, 2.18 120 9.26 runs",
+    ),
     "plain on Blackwell": ({}, "2.4 100 9.6 raises, 2.5 100 9.6 refused, 2.5 100 9.7 runs"),
     "padded": (
         dict(mask="PADDING_MASK"),

@@ -138,7 +138,8 @@ if raw_te.has_descriptor():
         error = (ValueError, RuntimeError) if current.before(first_release) else KernelFault
         with pytest.raises(error, match=r"Unsupported|sm120 needs|for 4 rows.* of 2 rows"):
             direct.both_passes(direct.packed, OPERANDS, SPANS, D_OUTPUT)
-        if not current.before(first_release):  # With one document in a row, they fit.
+        # With one document in a row, they fit. Before 2.18, sm120 has another fault.
+        if not (current.before(first_release) or current.before("2.18")):
             got = direct.both_passes(direct.packed, OPERANDS, direct.spans_of([[8], [5]]), D_OUTPUT)
             ids = direct.ids_of([[8], [5]], 8)
             checks.assert_right(got, *checks.expected(OPERANDS, D_OUTPUT, ids, is_causal=True))

@@ -82,6 +82,16 @@ def _backward_faults(config: KernelConfig, machine: Machine) -> Iterator[cudnn.R
         f"the backward pass is faulty for head sizes {config.qk_dim} and {config.v_dim} on sm90. "
         "Pad them to one size",
     )
+    # Reported through PyTorch, even for one document, and the core library is the same.
+    # https://github.com/NVIDIA/TransformerEngine/issues/3333
+    yield (
+        config.packed
+        and machine.compute_capability == 120
+        and machine.since("2.14")
+        and not machine.since("2.18"),
+        "on sm120, TransformerEngine 2.14 to 2.17 give wrong gradients for packed input. Use an "
+        "unpacked layout",
+    )
     # https://github.com/NVIDIA/TransformerEngine/issues/3249
     yield (
         config.packed
