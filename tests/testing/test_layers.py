@@ -1,5 +1,7 @@
 """TransformerEngine's own layers run over the model, through its JAX fallbacks."""
 
+from importlib import import_module
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -100,6 +102,23 @@ def test_a_transformer_layer_trains_as_it_does_with_unfused_attention(monkeypatc
     (fused, calls), (unfused, no_calls) = gradient("1"), gradient("0")
     assert [call.backward for call in calls] == [False, True] and no_calls == []
     np.testing.assert_allclose(fused, unfused, atol=0.03)
+
+
+def test_fp8_runs_and_rounds_as_fp8_does():
+    mlp = layer("LayerNormMLP", intermediate_dim=32, activations=("gelu",))
+
+    def run():
+        def apply(x):
+            return mlp.init_with_output(jax.random.key(0), x, deterministic=True)[0][0]
+
+        return np.asarray(jax.jit(apply)(X))
+
+    te, exact = import_module("transformer_engine.jax"), run()
+    autocast = getattr(te, "autocast", None) or te.fp8_autocast
+    recipe = import_module("transformer_engine.common.recipe").DelayedScaling()
+    with autocast(True, recipe, raw_te.module("sharding").MeshResource()):
+        rounded = run()
+    assert 0.01 < np.linalg.norm(rounded - exact) / np.linalg.norm(exact) < 0.15
 
 
 def test_a_kernel_that_is_not_modelled_is_named():
