@@ -5,6 +5,7 @@ import os
 import shlex
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -130,3 +131,149 @@ def test_the_hook_as_a_process_imports_neither_jax_nor_te(tmp_path):
     imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
     assert done.returncode == 1 and "\\xe9.py:2:1" in done.stdout
     assert "ast" in imported and not imported & {"jax", "numpy", "transformer_engine"}
+
+
+MIXED = {
+    "a.py": BREAKS,
+    "old/b.py": "import transformer_engine.jax.praxis",
+    "old/deep/c.py": "import transformer_engine.jax as te\nte.fp8_autocast(**options)",
+}
+
+
+def summary(result):
+    status, printed, _ = result
+    document = json.loads(printed)
+    rules = [finding["severity"] for finding in document["findings"]]
+    return " ".join([str(status), *rules, *["unchecked"] * len(document["unchecked"])])
+
+
+@pytest.mark.parametrize(
+    ("options", "table", "expected"),
+    [
+        ("", "", "1 silent raises deprecated unchecked"),
+        ("--select raises,deprecated-name", "", "1 raises deprecated"),
+        ("--ignore silent --ignore unchecked", "", "1 raises deprecated"),
+        ("--exclude old", "", "1 silent"),
+        ("--exclude ./old/deep/ --exclude a.*", "", "1 raises"),
+        ("--exclude '**/c.py'", "", "1 silent raises"),
+        ("--ignore silent --fail-on silent", "", "0 raises deprecated unchecked"),
+        ("--ignore silent --fail-on raises", "", "1 raises deprecated unchecked"),
+        ("--select unchecked", "", "0 unchecked"),
+        ("--select unchecked --fail-on unchecked", "", "1 unchecked"),
+        ("", 'fail-on = "never"\nexclude = ["old/*.py"]', "0 silent"),
+        ("", 'from = "2.2"\nto = "2.7"\nignore = ["unchecked"]', "1 raises"),
+        ("--to 2.8", 'to = "2.7"\nselect = ["silent"]', "1 silent"),
+        ("--select silent", 'ignore = ["silent"]\nselect = ["raises"]', "1 silent"),
+        ("--ignore raises", 'ignore = ["silent", "unchecked"]', "1 deprecated"),
+    ],
+)
+def test_options_and_the_table(run, options, table, expected):
+    files = MIXED | {"pyproject.toml": f"[tool.te-compat]\n{table}"}
+    assert summary(run(files, "--format=json", *shlex.split(options))) == expected
+
+
+def test_the_default_path_is_the_current_folder_and_the_table_is_found_above(
+    run, capsys, monkeypatch
+):
+    write(".", MIXED | {"pyproject.toml": '[tool.te-compat]\nexclude = ["old/deep"]'})
+    write(".", {"old/pyproject.toml": "not ours ["})
+    monkeypatch.chdir("old")
+    assert summary((main(["audit", "--format=json"]), *capsys.readouterr())) == "1 raises"
+
+
+@pytest.mark.parametrize(
+    ("options", "table", "words"),
+    [
+        ("--select missing-nam", "", "Perhaps you mean missing-name"),
+        ("--diff --format json", "", "Leave one of them out"),
+        ("--from pinned", "", "pins one release"),
+        ("", "from = 2.10", 'Write it like from = "2.10"'),
+        ("", 'ignore = "silent"', "Write it like ignore = ["),
+        ("", 'fail_on = "raises"', "Perhaps you mean fail-on"),
+        ("", 'fail-on = "error"', "Choose from never"),
+        ("", "from =", "cannot be read"),
+    ],
+)
+def test_a_bad_option_is_refused_with_its_mend(run, options, table, words):
+    files = MIXED | {"pyproject.toml": f"[tool.te-compat]\n{table}"}
+    status, printed, error = run(files, *options.split())
+    assert (status, printed) == (2, "") and words in error
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"requirements.txt": "# transformer-engine==2.4\ntransformer-engine[jax]==2.9.0 # ours"},
+        {"deps/gpu.txt": b"\xef\xbb\xbfTransformer_Engine_JAX == 2.9.*\r\n"},
+        {"requirements.in": "transformer-engine~=2.9.0\ntransformer-engine-cu12==2.9"},
+        {"requirements.txt": "git+https://example.org/NVIDIA/TransformerEngine.git@v2.9"},
+        {"pyproject.toml": '[project]\ndependencies = ["transformer-engine[jax] (==2.9.0)"]'},
+        {"pyproject.toml": 'transformer-engine = {extras = ["jax"], version = "2.9.0"}'},
+        {"environment.yml": "dependencies:\n- transformer-engine=2.9.0"},
+        {"Dockerfile": "RUN pip install 'transformer_engine[jax]==2.9.0+abc'"},
+        {
+            "uv.lock": 'name = "transformer-engine"\nversion = "2.9.0"',
+            "a.txt": "transformer-engine==2.4",
+        },
+    ],
+)
+def test_from_the_projects_pin(run, files):
+    printed = run(files | {"a.py": ""}, "--from=pinned", "--format=json")[1]
+    assert json.loads(printed)["from"] == "2.9.0"
+
+
+@pytest.mark.parametrize(
+    ("pins", "words"),
+    [
+        ("transformer-engine>=2.9", "does not say which is in use"),
+        ("transformer-engine~=2.9", "does not say which is in use"),
+        ("transformer-engine==2.9\ntransformer-engine-jax==2.10", "several releases: 2.9 in"),
+    ],
+)
+def test_an_unclear_pin_is_refused(run, pins, words):
+    status, _, error = run({"a.py": "", "requirements.txt": pins}, "--from=pinned")
+    assert status == 2 and words in error
+
+
+def test_from_the_installed_release(run, monkeypatch):
+    metadata = "Name: transformer_engine\nVersion: 2.9.0+70f5366\n"
+    write(".", {"site/transformer_engine-2.9.0.dist-info/METADATA": metadata})
+    run({"a.py": ""})  # Imports what the command needs, while the path still has it.
+    monkeypatch.setattr(sys, "path", [])
+    assert "is not installed" in run({}, "--from=installed")[2]
+    monkeypatch.setattr(sys, "path", [os.path.abspath("site")])
+    assert json.loads(run({}, "--from=installed", "--format=json")[1])["from"] == "2.9.0"
+
+
+def test_diff_prints_a_patch_and_the_fixing_hook_applies_it(run, capsys):
+    files = {"a.py": BREAKS, "pyproject.toml": '[tool.te-compat]\nfrom = "2.7"'}
+    status, patch, report = run(files, "--diff")
+    assert status == 1 and patch.endswith("\n+te.MeshResource(a, b, fsdp_resource=c)\n")
+    assert "No file was changed" in report and Path("a.py").read_text() == BREAKS
+    assert main(shlex.split(hook_entries()[1])[2:]) == 0
+    assert "Rewrites:\na.py:2:1: [shifted-argument] Pass fsdp" in capsys.readouterr().out
+    assert run({}, "--diff")[:2] == (0, "")
+
+
+def test_the_json_of_a_fix(run):
+    code = "import transformer_engine.jax as te\nte.fp8_autocast(mesh_resource=m)"
+    (fix,) = json.loads(run({"a.py": code}, "--fix", "--from=2.8", "--format=json")[1])["fixes"]
+    assert fix == dict(path="a.py", cell=None, line=2, column=1, rule="deprecated-name") | dict(
+        message="use transformer_engine.jax.autocast", drops=["2.8.0"]
+    )
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
+@pytest.mark.parametrize("option", ["--format=json", "--diff"])
+def test_a_full_disk_is_an_error_without_a_traceback(tmp_path, option):
+    write(tmp_path, {"a.py": BREAKS})
+    with open("/dev/full", "w") as full:
+        done = subprocess.run(
+            [sys.executable, "-m", "te_compat", "audit", tmp_path, "--from=2.7", option],
+            cwd=ROOT,
+            stdout=full,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+    message = "te-compat: error: the output cannot be written: No space left on device.\n"
+    assert (done.returncode, done.stderr) == (2, message)

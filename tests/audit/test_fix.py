@@ -1,0 +1,373 @@
+"""The text of rewrites: what changes, what is left alone, and how files are saved."""
+
+import ast
+import json
+import os
+import subprocess
+import textwrap
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from te_compat._src.audit.api.releases import describe
+from te_compat._src.audit.files import writing
+from te_compat._src.audit.files.source import Edit
+from te_compat._src.audit.options import Options
+from te_compat._src.audit.report.formats import as_patch
+from te_compat._src.audit.rules import RULES
+from te_compat._src.audit.run import audit
+from tests.audit.helpers import write
+
+TE = "import transformer_engine.jax as te\n"
+FROM = "from transformer_engine.jax"
+SHIFTS, SHIFTED = "te.MeshResource(a, b, c)", "te.MeshResource(a, b, fsdp_resource=c)"
+FUSED = "fused_attn(qkv, None, d, None, b, m, layout, 1.0, 0.0, True)"
+WITH_SOFTMAX = (
+    "fused_attn(qkv, None, d, None, b, m, layout, scaling_factor=1.0, dropout_probability=0.0, "
+    "is_training=True, softmax_type={}AttnSoftmaxType.VANILLA_SOFTMAX)"
+)
+DESCRIBE = "te.attention.SequenceDescriptor.from_segment_ids_and_pos"
+
+
+@pytest.fixture(autouse=True)
+def _in_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def fixed(files, start, end=None, **options):
+    """The report, after checking that a second run changes nothing."""
+    write(".", files)
+    report = audit(["."], start, end, Options(**options), "fix")
+    assert not report.errors
+    again = audit(["."], start, end, Options(**options), "fix")
+    assert not again.changed and again.findings == report.findings
+    return report
+
+
+def text_after(code, start, end=None, **options):
+    fixed({"a.py": code}, start, end, **options)
+    return Path("a.py").read_text()
+
+
+def cases(text):
+    """Each case has a line of releases, then lines that start with -, + or a space."""
+    for case in textwrap.dedent(text).strip().split("\n\n"):
+        upgrade, *lines = case.split("\n")
+        sides = ("".join(x[1:] + "\n" for x in lines if x[0] != other) for other in "+-")
+        yield pytest.param(
+            [None if x == "?" else x for x in upgrade.split()], *sides, id=lines[-1][1:50]
+        )
+
+
+@pytest.mark.parametrize(
+    ("upgrade", "before", "after"),
+    list(cases(f"""
+    2.9
+    -{FROM}.attention import fused_attn
+    -{FUSED}
+    +{FROM}.attention import fused_attn, AttnSoftmaxType
+    +{WITH_SOFTMAX.format("")}
+
+    2.9
+     {FROM} import attention
+    -attention.{FUSED}
+    +attention.{WITH_SOFTMAX.format("attention.")}
+
+    2.9
+     {FROM}.attention import (
+    -    fused_attn  # Ours.
+    +    fused_attn,  # Ours.
+    +    AttnSoftmaxType
+     )
+    -{FUSED}, {FUSED}
+    +{WITH_SOFTMAX.format("")}, {WITH_SOFTMAX.format("")}
+
+    2.9
+     {FROM}.attention import fused_attn
+    +import transformer_engine.jax.attention
+     AttnSoftmaxType = "mine"
+    -{FUSED}
+    +{WITH_SOFTMAX.format("transformer_engine.jax.attention.")}
+
+    2.9
+     try:
+         {FROM}.attention import fused_attn
+     except ImportError:
+         fused_attn = None
+     def attend():
+    -    return {FUSED}
+    +    {FROM}.attention import AttnSoftmaxType
+    +    return {WITH_SOFTMAX.format("")}
+
+    2.9
+     {TE.strip()}
+     te.flax.TransformerLayer(
+         8,  # Width.
+    -    intermediate_dropout=rate  # Rate.
+    +    intermediate_dropout=rate,  # Rate.
+    +    mlp_activations=("relu",)
+     )
+
+    2.8
+    -{FROM} import MeshResource, fp8_autocast
+    -with fp8_autocast(True, fp8_recipe=r, mesh_resource=MeshResource()): pass
+    +{FROM} import MeshResource, autocast
+    +with autocast(True, recipe=r, mesh_resource=MeshResource()): pass
+
+    2.8
+    -{FROM} import fp8_autocast
+    +{FROM} import fp8_autocast, autocast
+     __all__ = ["fp8_autocast"]
+    -fp8_autocast(mesh_resource=m)
+    +autocast(mesh_resource=m)
+
+    2.2 2.8
+    -{FROM}.fp8 import FP8Helper, is_fp8_available as check
+    -check(0)
+    +{FROM}.fp8 import FP8Helper
+    +{FROM}.quantize import is_fp8_available as check
+    +check(gpu_id=0)
+
+    2.9
+    -{FROM}.softmax import SoftmaxType
+    -kind = SoftmaxType.SCALED
+    +{FROM}.softmax import SoftmaxFusionType
+    +kind = SoftmaxFusionType.SCALED
+
+    1.13 2.9
+     {TE.strip()}
+     layer = te.flax.DotProductAttention(64, 8)
+    -layer.apply(variables, q, k, v, mask=m, bias=b)
+    -layer(q, k, v, bias=b, mask=m)
+    +layer.apply(variables, q, k, v, m, bias=b)
+    +layer(q, k, v, bias=b, sequence_descriptor=m)
+
+    2.13
+     {TE.strip()}
+     {DESCRIBE}(
+         ids,
+         positions,
+    -    is_thd=layout.is_thd(),
+    -    is_segment_ids_reordered=False,
+     )
+
+    2.6
+     {TE.strip()}
+    -te.flax.LayerNorm(transpose_batch_sequence=False, epsilon=(e))
+    +te.flax.LayerNorm(epsilon=(e))
+
+    2.2
+     {FROM}.layernorm import layernorm
+    -layernorm(x, gamma, beta, layernorm_type="rmsnorm", epsilon=e)
+    +layernorm(x, gamma, beta, "rmsnorm", epsilon=e)
+
+    ?
+     {TE.strip()}
+     import transformer_engine.jax.praxis
+    -{SHIFTS}
+    +{SHIFTED}
+    """)),
+)  # fmt: skip
+def test_the_rewrite(upgrade, before, after):
+    assert text_after(before, *upgrade) == after
+
+
+@pytest.mark.parametrize(
+    ("start", "code"),
+    [
+        ("2.6", "te.flax.DenseGeneral(8, sequence_parallel_output=True)"),
+        ("2.6", "off = False\nte.flax.DenseGeneral(8, sequence_parallel_output=off)"),
+        ("2.5", "te.attention.SequenceDescriptor.from_seqlens(n, segment_ids=ids)"),
+        ("2.16", f"te.attention.is_fused_attn_kernel_available({', '.join('x' * 15)})"),
+        ("2.13", f"{DESCRIBE}(ids, is_thd=True, is_segment_ids_reordered=False)"),
+        ("2.13", f"def f(p=None): {DESCRIBE}(i, p, is_thd=True, is_segment_ids_reordered=False)"),
+        ("2.13", f"{DESCRIBE}(i, p, is_thd=next(flags), is_segment_ids_reordered=False)"),
+        ("2.11", "te.flax.DotProductAttention(64, 8, dtype=d)"),
+        ("2.12", "te.flax.MultiHeadAttention(64, 8, fuse_qkv=False)"),
+        ("2.12", "te.flax.MultiHeadAttention(64, 8, num_heads=4)"),
+        ("2.12", "def f(p=None): te.flax.MultiHeadAttention(64, 8, dropout_rate=p)"),
+        ("2.7", "(te.MeshResource if x else Other)(a, b, c)"),
+        ("2.7", "axes = a, b, c\nte.MeshResource(*axes)"),
+        ("2.7", "import jax\njax.jit(te.MeshResource, static_argnums=2)(a, b, c)"),
+        ("2.7", "f'{te.MeshResource(a, b, c)=}'"),
+        ("2.9", "options = dict(softmax_type=t)\nte.softmax.softmax(x, **options)"),
+        ("2.2", "from transformer_engine.jax.fp8 import is_fp8_available as f\nx = 0,\nf(*x)"),
+        (None, SHIFTS),
+        (None, "te.flax.LayerNormMLP()\nte.fp8_autocast(mesh_resource=m)"),
+    ],
+)
+def test_what_might_change_the_meaning_is_left(start, code):
+    report = fixed({"a.py": TE + code}, start)
+    assert report.findings and not report.changed and Path("a.py").read_text() == TE + code
+
+
+def test_a_finding_names_the_options_that_would_rewrite_it():
+    write(".", {"a.py": f"{TE}{SHIFTS}\nte.ShardingType", "b.py": f"{TE}{DESCRIBE}(i)"})
+    write(".", {"c.py": TE + SHIFTS})
+
+    def options(path, start):
+        return [finding.fix for finding in audit([path], start).findings]
+
+    assert options("a.py", "2.7") == ["--fix", None, None]
+    assert options("b.py", "2.11") == ["--fix --use-te-compat"]
+    assert options("c.py", None) == ["--fix --from V"]
+
+
+def test_silenced_and_ignored_findings_are_not_rewritten():
+    code = f"{TE}{SHIFTS}  # te-compat: ignore\nte.fp8_autocast(mesh_resource=m)\n"
+    assert text_after(code, "2.7", ignored=frozenset({"deprecated-name"})) == code
+
+
+def test_te_compat_comes_in_only_if_asked():
+    code = f"{TE}{DESCRIBE}(ids, None)\n"
+    assert text_after(code, "2.11") == code
+    wanted = f"{TE}import te_compat\nte_compat.segment_descriptor(ids, None)\n"
+    assert text_after(code, "2.11", use_te_compat=True) == wanted
+    reordered = f"{TE}{DESCRIBE}(ids, is_thd=True, is_segment_ids_reordered=flag)\n"
+    assert text_after(reordered, "2.12", use_te_compat=True) == reordered
+
+
+def test_a_name_that_other_files_import_keeps_its_spelling():
+    files = {
+        "compat.py": f"{FROM}.softmax import SoftmaxType\n",
+        "a.py": "from compat import SoftmaxType\n",
+    }
+    fixed(files, "2.9")
+    assert (
+        Path("compat.py").read_text() == f"{FROM}.softmax import SoftmaxFusionType as SoftmaxType\n"
+    )
+
+
+def test_the_report_says_which_releases_are_dropped_and_never_advises_undoing():
+    report = fixed(
+        {"a.py": f"{TE}{SHIFTS}\nte.attention.{FUSED}  # te-compat: ignore[missing-guard]"}, "2.7"
+    )
+    assert [(x.place.line, describe(x.drops)) for x in report.fixes] == [
+        (2, "no known release"),
+        (3, "2.7.0 to 2.9.0"),
+    ]
+    assert report.exit_status == 0 and report.runs_on[0] == "2.10.0"
+    later = audit(["."], "2.7").findings
+    assert later and all("Keep it, and raise --from" in x.suggestion and not x.fix for x in later)
+
+
+def test_a_fix_gives_its_line_in_the_rewritten_file():
+    (fix,) = fixed({"a.py": f"{TE}x = {DESCRIBE}(ids)\n"}, "2.11", use_te_compat=True).fixes
+    assert fix.place == ("a.py", None, 3, 5)
+
+
+BEFORE = f"# première\n{FROM}.attention import (\n\tfused_attn,\n)\ny = 'é', {FUSED}\f # fin  "
+AFTER = BEFORE.replace("attn,\n", "attn,\n\tAttnSoftmaxType,\n").replace(
+    FUSED, WITH_SOFTMAX.format("")
+)
+SAVED = {
+    "plain": str.encode,
+    "BOM": lambda text: text.encode("utf-8-sig"),
+    "CRLF": lambda text: text.replace("\n", "\r\n").encode(),
+    "CR": lambda text: text.replace("\n", "\r").encode(),
+    "mixed": lambda text: text.replace("\n", "\r\n", 1).encode(),
+    "Latin-1": lambda text: f"# coding: latin-1\n{text}".encode("latin-1"),
+}
+
+
+@pytest.mark.parametrize("save", SAVED.values(), ids=SAVED)
+def test_every_other_byte_stays_and_the_patch_gives_the_same(save):
+    write(".", {"my src/a.py": save(BEFORE)})
+    patch = as_patch(audit(["."], "2.9", mode="diff"))
+    assert Path("my src/a.py").read_bytes() == save(BEFORE)
+    subprocess.run(["git", "apply", "--whitespace=nowarn"], input=patch, check=True)
+    assert Path("my src/a.py").read_bytes() == save(AFTER)
+    fixed({"my src/a.py": save(BEFORE)}, "2.9")
+    assert Path("my src/a.py").read_bytes() == save(AFTER)
+
+
+@pytest.mark.parametrize("layout", [dict(indent=1, ensure_ascii=False), dict(indent=2), {}])
+@pytest.mark.parametrize("split", [lambda text: text.splitlines(keepends=True), str])
+def test_a_notebook_keeps_its_outputs_and_layout(layout, split):
+    def notebook(code):
+        code = code.replace("\f", "").replace("y = ", "%ls\n%time y = '😀', ")
+        output = {"text": [FUSED, "é"], "time": 1.10}
+        cells = [{"cell_type": "markdown", "source": [FUSED]}]
+        cells.append({"cell_type": "code", "outputs": [output], "source": split(code)})
+        return json.dumps({"cells": cells}, **layout).replace("1.1", "1.10").encode()
+
+    fixed({"a.ipynb": notebook(BEFORE)}, "2.9")
+    assert Path("a.ipynb").read_bytes() == notebook(AFTER)
+
+
+def test_a_link_stays_a_link_and_the_mode_stays():
+    write(".", {"real/a.txt": TE + SHIFTS})
+    os.chmod("real/a.txt", 0o751)
+    os.symlink("real/a.txt", "a.py")
+    fixed({}, "2.7")
+    assert Path("a.py").is_symlink() and Path("real/a.txt").read_text() == TE + SHIFTED
+    assert os.stat("a.py").st_mode & 0o777 == 0o751 and os.listdir("real") == ["a.txt"]
+
+
+def disk_is_full(*_):
+    raise OSError(28, "No space left on device")
+
+
+def breaks_the_syntax(case, editor):
+    editor.edits.append(Edit(len(TE), len(TE), "("))
+    return "break it"
+
+
+def never_ends(case, editor):
+    editor.edits.append(Edit(0, 0, "\n"))
+    return "add a line"
+
+
+@pytest.mark.parametrize(
+    ("obstacle", "cause"),
+    [
+        (lambda patch: os.chmod("a.py", 0o444), "read-only"),
+        (lambda patch: patch.setattr(os, "fsync", disk_is_full), "No space left"),
+        (lambda patch: patch.setattr(RULES["shifted-argument"], "rewrite", breaks_the_syntax), "would not parse"),
+        (lambda patch: patch.setattr(RULES["shifted-argument"], "rewrite", never_ends), "do not come to an end"),
+    ],
+)  # fmt: skip
+def test_a_file_that_cannot_be_rewritten_is_whole_and_keeps_its_finding(
+    obstacle, cause, monkeypatch
+):
+    write(".", {"a.py": TE + SHIFTS})
+    obstacle(monkeypatch)
+    report = audit(["."], "2.7", mode="fix")
+    assert cause in report.errors[0][1] and len(report.findings) == 1 and not report.fixes
+    assert os.listdir() == ["a.py"] and Path("a.py").read_text() == TE + SHIFTS
+
+
+def test_a_file_that_changed_meanwhile_is_not_overwritten():
+    write(".", {"a.py": "theirs"})
+    with pytest.raises(writing.UnwritableError, match="changed during the audit"):
+        writing.save(Path("a.py"), b"read", b"ours")
+    assert os.listdir() == ["a.py"] and Path("a.py").read_text() == "theirs"
+
+
+GAPS = st.sampled_from(["", " ", "\n", "\n    ", "  # a, (b\n  ", " \\\n"])
+LAYOUTS = [
+    ("2.7", "te.MeshResource", "a, b, c, d", "a, b, fsdp_resource=c, pp_resource=d"),
+    ("2.13", DESCRIBE, "i, is_thd=t, segment_pos=p, is_segment_ids_reordered=r", "i, segment_pos=p"),
+    ("2.13", DESCRIBE, "i, p, is_thd=t, is_segment_ids_reordered=r", "i, p"),
+    ("2.6", "te.flax.LayerNorm", "transpose_batch_sequence=False", ""),
+    ("2.9", "te.flax.LayerNormMLP", "8, activations=a", "8, activations=a, intermediate_dropout_rate=0.1, return_layernorm_output=True"),
+]  # fmt: skip
+
+
+@settings(max_examples=100)
+@given(st.sampled_from(LAYOUTS), st.data())
+def test_any_layout_of_the_arguments_gives_the_same_call_and_keeps_its_comments(case, data):
+    start, function, before, after = case
+
+    def laid_out(argument):
+        keyword, equals, value = argument.rpartition("=")
+        value = data.draw(st.sampled_from([value, f"({value})", f"(\n{value}\n)"]))
+        return f"{data.draw(GAPS)}{keyword}{equals}{value}{data.draw(GAPS)}"
+
+    ending = data.draw(st.sampled_from(["", ",", ",\n", ",  # end\n"]))
+    code = f"{TE}if x:\n    {function}({','.join(map(laid_out, before.split(', ')))}{ending})\n"
+    result = text_after(code, start)
+    assert ast.dump(ast.parse(result)) == ast.dump(ast.parse(f"{TE}if x: {function}({after})"))
+    assert result.count("#") == code.count("#")
