@@ -30,6 +30,7 @@ __all__ = [
     "detect",
     "fused_attention",
     "segment_descriptor",
+    "to_segment_ids",
 ]
 
 _LAZY = {
@@ -38,6 +39,7 @@ _LAZY = {
     "detect": "te.detect",
     "fused_attention": "attention",
     "segment_descriptor": "descriptor",
+    "to_segment_ids": "segments.conversions",
 }
 
 if TYPE_CHECKING:
@@ -45,6 +47,7 @@ if TYPE_CHECKING:
     from te_compat._src.context_parallel import ContextParallel
     from te_compat._src.descriptor import segment_descriptor
     from te_compat._src.segments.check import check_segments
+    from te_compat._src.segments.conversions import to_segment_ids
     from te_compat._src.te.detect import detect
 else:
 

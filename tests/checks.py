@@ -11,6 +11,7 @@ from te_compat._src import reference
 from tests import gaps
 
 _MASK_OPTIONS = ("pad_id", "is_causal", "causal_alignment", "local_window_size")
+_LOGIT_OPTIONS = ("scale", "logits_soft_cap")
 ROUNDING = {"bfloat16": 2e-2, "float16": 3e-3, "float32": 2e-5, "float64": 2e-5}
 
 
@@ -76,28 +77,62 @@ def random_pairs(rng, shape, most):
     return tuple(np.array(rows, np.int32) for rows in sides)
 
 
-def expected(operands, d_output, segments, **options):
+def visibility(segments, mask=None, query_seq_lengths=None, key_value_seq_lengths=None, **options):
+    """``[batch, heads or 1, q, kv]``. Lengths make padding of the tokens past them."""
+    if query_seq_lengths is not None or key_value_seq_lengths is not None:
+        if not isinstance(segments, tuple):
+            numbered, pad_id = np.zeros(np.shape(segments), int), options.pop("pad_id", 0)
+            for row, ids in zip(numbered, segments, strict=True):
+                for _, start, length in reference.documents(ids, pad_id):
+                    row[start : start + length] = start + 1
+            segments = numbered, numbered
+        segments = tuple(
+            ids if ends is None else np.where(np.arange(ids.shape[1]) < np.c_[ends], ids, 0)
+            for ids, ends in zip(segments, (query_seq_lengths, key_value_seq_lengths), strict=True)
+        )
     masks = {name: options[name] for name in _MASK_OPTIONS if name in options}
-    visible = reference.visibility(segments, **masks)
-    return reference.attention(operands, visible, d_output, options.get("scale")), visible
+    return reference.visibility(segments, **masks)[:, None] & (True if mask is None else mask)
+
+
+def expected(operands, d_output, segments, **options):
+    """The results that `both_passes` should give, and the keys that any head of a query sees."""
+    visible = visibility(segments, **options)
+    scale, cap = map(options.get, _LOGIT_OPTIONS)
+    want = reference.attention(operands, visible, d_output, scale, cap)
+    if options.get("return_residual") or options.get("return_max_logit"):
+        want["lse"], want["max_logit"] = reference.statistics(operands, visible, scale, cap)
+    return want, visible.any(axis=1)
 
 
 def both_passes(attend, backward=True):
     """From ``attend(operands, segments)``, a function that also returns every gradient."""
 
+    def split(operands, segments):
+        results = attend(operands, segments)
+        return results if isinstance(results, tuple) else (results, {})
+
     def run(operands, segments, d_output):
         if not backward:
-            return {"output": attend(operands, segments)}
-        output, pull_back = jax.vjp(lambda operands: attend(operands, segments), operands)
-        return {"output": output, **pull_back(d_output)[0]}
+            output, extras = split(operands, segments)
+            return {"output": output, **extras}
+        output, pull_back, extras = jax.vjp(lambda x: split(x, segments), operands, has_aux=True)
+        return {"output": output, **extras, **pull_back(d_output)[0]}
 
     return run
 
 
 def attention(implementation, **options):
-    return lambda operands, segments: fused_attention(
-        **operands, segments=segments, implementation=implementation, **options
-    )
+    """With extra results, the function returns the output and a dict of those."""
+    extras = {"lse": "return_residual", "max_logit": "return_max_logit"}
+    names = [name for name, flag in extras.items() if options.get(flag)]
+
+    def attend(operands, segments):
+        results = fused_attention(
+            **operands, segments=segments, implementation=implementation, **options
+        )
+        return (results[0], dict(zip(names, results[1:], strict=True))) if names else results
+
+    return attend
 
 
 def has_backward(implementation, uses=""):
@@ -132,6 +167,11 @@ def assert_right(got, want, visible=None, rows=slice(None)):
     for name, array in got.items():
         found, right = as_float(array), want[name]
         assert found.shape == right.shape, name
+        if name in ("lse", "max_logit"):
+            assert array.dtype == np.float32
+            at = rows if name == "lse" else ...
+            np.testing.assert_allclose(found[at], right[at], 1e-5, rounding, err_msg=name)
+            continue
         if visible is not None and name not in ("bias", "sinks"):
             idle = ~visible.any(axis=2 if name in ("output", "query") else 1)
             assert not found[rows][idle[rows]].any(), f"{name} is not zero at padding"

@@ -176,3 +176,36 @@ def machine():
     yield machine
     vars(machine).update(before)
     forget()
+
+
+@pytest.fixture
+def record_outcome(implementation, record_property, caplog):
+    """Notes a feature for the support table, after its test has passed or met a refusal."""
+    from tests import gaps
+
+    caplog.set_level("INFO", "te_compat")
+
+    def record(feature, refused=None):
+        how = "polyfilled" if any(map(_names_a_polyfill, caplog.messages)) else "native"
+        if implementation != "te":
+            return
+        if refused:
+            record_property(feature, f"refused {refused.name}")
+        elif lacking := gaps.gaps_of("te", "backward"):
+            record_property(feature, f"forward {lacking[0].name}")
+        else:
+            record_property(feature, how)
+
+    return record
+
+
+def _names_a_polyfill(message):
+    return ", because" in message or "forward pass" in message
+
+
+@pytest.fixture
+def a100(monkeypatch):
+    """Makes the planner choose what it would on an A100. A real kernel is still this GPU's own."""
+    from te_compat._src.te import bindings
+
+    monkeypatch.setattr(bindings, "compute_capability", lambda: 80)

@@ -33,80 +33,30 @@ def _cudnn_before(*version):
 
 GAPS = (
     Gap(
-        "bias", "The kernel takes no bias with a padding mask", "packed bias", lambda: True, "bias"
-    ),
-    Gap(
         "2.17",
         "Every backward pass of 2.17 needs cuDNN 9.22",
         "backward",
         lambda: current.release.release[:2] == (2, 17) and _cudnn_before(9, 22),
         "backward pass",
     ),
+    Gap("cap", "No fused kernel has a soft cap", "soft-cap", lambda: True, "logits_soft_cap"),
     Gap(
-        "2.9",
-        "With bias and dropout, the backward pass of 2.9 needs a multiple of 128 queries",
-        "bias dropout ragged backward",
-        lambda: current.release.release[:2] == (2, 9),
-        "bias and dropout",
-    ),
-    Gap("ck", "CK has no sinks", "sinks", lambda: current.backend == "rocm", "sinks"),
-    Gap(
-        "sink-grad",
-        "The packed backward pass with sinks reads out of bounds before cuDNN 9.26",
-        "packed sinks backward",
-        lambda: _cudnn_before(9, 26),
-        "sinks",
-    ),
-    Gap(
-        "square",
-        "Before 2.2, bottom-right alignment in rows of equal length is computed top-left",
-        "packed bottom-right square",
-        _before("2.2"),
-        "bottom-right",
-    ),
-    Gap("sinks", "Sinks came with 2.10", "sinks", _before("2.10"), "sinks"),
-    Gap("window", "Windows came with 1.12", "window", _before("1.12"), "window"),
-    Gap("packed-window", "Packed windows came with 2.1", "packed window", _before("2.1"), "window"),
-    *(
-        Gap(
-            f"window-{extra}",
-            f"A window together with {extra} came with 2.20",
-            f"window {extra}",
-            _before("2.20"),
-            "window",
-        )
-        for extra in ("bias", "dropout")
-    ),
-    Gap(
-        "two-sided",
-        "A window's right bound reaches the kernel from 2.12",
-        "two-sided",
-        _before("2.12"),
-        "window",
-    ),
-    Gap(
-        "align",
-        "Bottom-right alignment came with 1.11",
-        "bottom-right",
-        _before("1.11"),
-        "bottom-right",
-    ),
-    Gap(
-        "packed-align",
-        "Packed bottom-right alignment came with 2.1",
-        "packed bottom-right",
-        _before("2.1"),
-        "bottom-right",
-    ),
-    Gap("sizes", "Unequal head sizes came with 2.5", "unequal", _before("2.5"), "head sizes"),
-    Gap(
-        "spread",
-        "Context parallelism needs statistics by token, which came with 1.13",
-        "spread",
+        "steps",
+        "A ring or an all-gather needs statistics by token, which came with 1.13",
+        "steps",
         _before("1.13"),
         "context parallelism",
     ),
-    Gap("gqa", "Packed GQA and MQA came with 1.13", "packed gqa", _before("1.13"), "key heads"),
+    *(
+        Gap(
+            f"steps-{use}",
+            f"A ring or an all-gather with {name} needs the packed kernel of 2.1",
+            f"steps {use}",
+            _before("2.1"),
+            "context parallelism",
+        )
+        for use, name in [("window", "a window"), ("bottom-right", "causal chunks of whole rows")]
+    ),
 )
 
 

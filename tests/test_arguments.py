@@ -48,10 +48,24 @@ WRONG_VALUES = [
     (dict(dropout_rate=0.1), "needs a dropout_key"),
     (dict(dropout_rate=1.0), "less than 1"),
     (dict(implementation="cudnn"), "'te' or 'xla'"),
+    (dict(implementation=("te", "cudnn")), "'te' or 'xla'"),
+    (dict(implementation=()), "implementation is empty"),
+    (dict(max_segments_per_seq=-1), "Pass None for no limit"),
+    (dict(segments=ones(2, 4, 8, 8)), "looks like a bias. Pass it by name"),
+    (dict(segments=ones(2, 1, 8, 8, dtype=bool)), "looks like a mask. Pass it by name"),
+    (dict(segments=np.int32([0, 3, 8])), "cu_seqlens.*to_segment_ids"),
+    (dict(segments=_Descriptor((np.int64([2**32 + 3, 1]),) * 2, NONE, NONE, NONE)), "int32"),
+    (dict(query_seq_lengths=np.int64([2**32 + 3, 1])), "4294967299, which is outside int32"),
+    (dict(key_value_seq_lengths=[[3, 5]] * 2), r"one length a row, shape \(2,\)"),
+    (dict(mask=ones(2, 8, 8, dtype=bool)), r"mask must broadcast.*\[:, None\]"),
+    (dict(logits_soft_cap=0), "must be positive"),
 ]
 WRONG_TYPES = [
     (dict(query=ones(2, 8, 4, 16, dtype=np.int32)), "query must have a float dtype"),
     (dict(query=ones(2, 8, 4, 16, dtype=np.float16)), "one dtype"),
+    (dict(mask=ones(8, 8)), "mask must be bool"),
+    (dict(query_seq_lengths=[1.5, 2]), "must hold integers"),
+    (dict(return_residual="yes"), "return_residual must be a bool"),
     (dict(key="k"), "key must be an array"),
     (dict(segments=ones(2, 8)), "not dtype bfloat16"),
     (dict(segments={"ids": IDS}), "not dict"),
@@ -77,7 +91,9 @@ def test_wrong_argument(implementation, change, message):
 
 
 @pytest.mark.parametrize(
-    "option", [dict(scale=0.5), dict(is_causal=True), dict(max_segments_per_seq=2)], ids=str
+    "option",
+    [dict(logits_soft_cap=0.5), dict(is_causal=True), dict(max_segments_per_seq=2)],
+    ids=str,
 )
 def test_a_traced_option_says_how_to_make_it_static(option):
     with pytest.raises(ArgumentTypeError, match=r"is traced.*static_argnames"):

@@ -12,6 +12,7 @@ from te_compat._src import reference
 from te_compat._src.descriptor import _Descriptor
 from tests import cases, checks, raw_te
 from tests.checks import Shape
+from tests.environment import current
 
 SMALL = Shape(batch=2, q_length=8)
 OPERANDS, D_OUTPUT = SMALL.draw()
@@ -99,7 +100,7 @@ def test_no_limit_is_right_for_few_and_for_many_documents(implementation):
     operands, d_output = shape.draw()
     ids = np.ones((2, 160), np.int32)
     run = checks.prepared(implementation, operands, ids, d_output, is_causal=True)
-    for count in (1, 8, 9, 32, 33, 160):
+    for count in (1, 16, 17, 160):
         ids[1] = np.arange(160) * count // 160 + 1
         want = checks.expected(operands, d_output, ids, is_causal=True)
         checks.assert_right(run(operands, ids.copy(), d_output), *want)
@@ -113,6 +114,33 @@ def test_our_descriptor_gives_what_its_ids_give(implementation):
     run = checks.prepared(implementation, OPERANDS, described, D_OUTPUT, is_causal=True, **options)
     checks.assert_right(run(OPERANDS, described, D_OUTPUT), *want)
     checks.assert_right(eager(implementation, described, **options), *want)
+
+
+@pytest.mark.parametrize("case", cases.BAD, ids=cases.named)
+def test_a_bad_row_is_marked_through_our_descriptor(implementation, case):
+    describe = jax.jit(functools.partial(segment_descriptor, **case.options))
+    got = described(implementation, describe(IDS))(describe(case.ids))
+    real = np.flatnonzero(case.ids[0] > 0)
+    assert marked_tokens(got) == [[0, real[0]], [0, real[-1]]]
+    checks.assert_right(got, *right_for(case.numbered), rows=[1])
+    with pytest.raises(SegmentError, match="row 0: segment_descriptor found it bad"):
+        eager(implementation, describe(case.ids))
+
+
+@pytest.mark.parametrize(
+    ("ids", "positions", "pad_id"),
+    [
+        ([0, 0, 0, 1, 1, 2, 2, 2], [0, 1, 2, 0, 1, 0, 1, 2], -1),
+        ([1, 1, 1, 2, 2, 9, 9, 9], [0, 1, 2, 0, 1, 0, 0, 0], 9),
+        ([1, 1, 2, 2, 1, 1, 0, 0], [1, 2, 1, 2, 1, 2, 0, 0], 0),
+    ],
+    ids=["ids-from-0", "padded-with-9", "positions-from-1"],
+)
+def test_tes_own_descriptor_is_read_as_its_ids_are(implementation, ids, positions, pad_id):
+    ids, at = np.int32([ids] * 2), np.int32([positions] * 2)
+    theirs = descriptor("from_segment_ids_and_pos", segment_ids=(ids, ids), segment_pos=(at, at))
+    want = checks.expected(OPERANDS, D_OUTPUT, ids, is_causal=True, pad_id=pad_id)
+    checks.assert_right(eager(implementation, theirs, pad_id=pad_id), *want)
 
 
 def descriptor(factory, **fields):
@@ -183,7 +211,8 @@ def test_descriptor_of_offsets_may_end_with_the_rows_end_but_not_leave_it(implem
 
 def test_the_default_implementation_follows_the_backend():
     program = jax.jit(fused_attention).lower(*OPERANDS.values()).compile().as_text()
-    assert ("te_fused_attn_forward" in program) == (jax.default_backend() == "gpu")
+    is_fused = jax.default_backend() == "gpu" or current.kernel == "modelled"
+    assert ("te_fused_attn_forward" in program) == is_fused
 
 
 def test_the_oracle_agrees_with_jax():

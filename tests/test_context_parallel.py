@@ -1,6 +1,7 @@
 """Context parallelism on CPU meshes, and with all ranks on one device, as a single GPU runs it."""
 
 import contextlib
+import inspect
 import re
 
 import jax
@@ -17,78 +18,11 @@ from te_compat import (
     fused_attention,
     segment_descriptor,
 )
-from tests import checks, gaps, raw_te
+from tests import checks, raw_te
 from tests.checks import Shape
+from tests.context import CAUSAL, LIMIT, ORDERS, SHAPE, TOKENS, Problem, make_mesh, split
 from tests.environment import current
 from tests.meshes import legacy_context, modern_context, on_a_mesh
-
-LIMIT = 5
-SHAPE = Shape(batch=4, q_length=48, heads=2, qk_dim=8)
-CAUSAL = dict(is_causal=True, max_segments_per_seq=LIMIT)
-ORDERS = dict(striped={}, mirrored=dict(layout="bshd"), contiguous=dict(load_balanced=False))
-TOKENS = P("data", "context")
-
-
-def spread(strategy="ring", size=2, order="striped"):
-    return ContextParallel("context", size, strategy=strategy, **ORDERS[order])
-
-
-def make_mesh(size, **options):
-    """The devices that the context axis leaves over go to the batch."""
-    devices = np.array(jax.devices("cpu")[: min(2 * size, 8)]).reshape(-1, size)
-    return Mesh(devices, ("data", "context"), **options)
-
-
-def uses(cp, options, shape):
-    chunked = cp.layout == "bshd" or not cp.load_balanced
-    windowed = "local_window_size" in options
-    words = {
-        "window": windowed,
-        "gqa": shape.kv_heads,
-        "bottom-right": cp.strategy == "all_gather" and chunked and options.get("is_causal"),
-    }
-    return " ".join(["packed spread", *filter(words.get, words)])
-
-
-class Trial:
-    """One compiled call, to be tried on any number of packings."""
-
-    def __init__(self, implementation, cp, options, mesh=None, shape=SHAPE, wrap=lambda f: f):
-        self.implementation, self.cp, self.options = implementation, cp, options
-        self.operands, self.d_output = shape.draw()
-        self.arrays = jax.tree.map(cp.reorder, (self.operands, self.d_output))
-        if mesh:
-            self.arrays = jax.device_put(self.arrays, NamedSharding(mesh, TOKENS))
-        self.attend = wrap(checks.attention(implementation, context_parallel=cp, **options))
-        self.shape, self.program = shape, None
-
-    def run(self, segments):
-        operands, d_output = self.arrays
-        backward = checks.has_backward(self.implementation)
-        self.program = self.program or checks.compiled(
-            self.implementation,
-            checks.both_passes(self.attend, backward),
-            *(operands, segments, d_output),
-            backward=backward,
-        )
-        got = self.program(operands, segments, d_output)
-        return {name: self.cp.restore(np.asarray(array)) for name, array in got.items()}
-
-    def check(self, seeds, describe=lambda ids: ids):
-        """Right on `seeds` batches; or refused for the reason of a gap, which is returned."""
-        for seed in range(seeds):
-            ids = checks.random_ids(np.random.default_rng(seed), self.shape, LIMIT)
-            needs = uses(self.cp, self.options, self.shape)
-            if gap := gaps.refusal(self.implementation, needs, lambda x=ids: self.run(describe(x))):
-                return gap
-            want = checks.expected(self.operands, self.d_output, ids, **self.options)
-            checks.assert_right(self.run(describe(ids)), *want)
-        return None
-
-    def collectives(self):
-        """Those that move tensors, as opposed to ids."""
-        moves = r"(?:f32|bf16)\[[^=]* (all-gather|all-to-all|collective-permute)(?:-start)?\("
-        return set(re.findall(moves, self.program.as_text()))
 
 
 @on_a_mesh
@@ -96,12 +30,14 @@ class Trial:
     ("strategy", "order"),
     [pytest.param("ring", "striped", marks=pytest.mark.smoke), ("all_gather", "mirrored")],
 )
-def test_two_devices(implementation, strategy, order, record_property):
-    trial = Trial(implementation, spread(strategy, 2, order), CAUSAL, make_mesh(2))
-    gap = trial.check(15)
+def test_two_devices(implementation, strategy, order, record_outcome):
+    problem = Problem(implementation, split(strategy, 2, order), CAUSAL, make_mesh(2))
+    gap = problem.check(15)
     if implementation == "te" and not gap:
-        assert trial.collectives() == {"collective-permute" if strategy == "ring" else "all-gather"}
-    record_property(f"sharded {strategy}", f"refused {gap.name}" if gap else "right")
+        assert problem.collectives() == {
+            "collective-permute" if strategy == "ring" else "all-gather"
+        }
+    record_outcome(f"sharded {strategy}", refused=gap)
 
 
 @on_a_mesh
@@ -123,9 +59,11 @@ def test_two_devices(implementation, strategy, order, record_property):
     ids=lambda value: next(iter(value), "causal") if isinstance(value, dict) else None,
 )
 def test_sixty_packings(implementation, strategy, size, order, mask):
-    trial = Trial(implementation, spread(strategy, size, order), CAUSAL | mask, make_mesh(size))
-    if not trial.check(60 // SHAPE.batch) and implementation == "te":
-        assert trial.collectives() == {"collective-permute" if strategy == "ring" else "all-gather"}
+    problem = Problem(implementation, split(strategy, size, order), CAUSAL | mask, make_mesh(size))
+    if not problem.check(60 // SHAPE.batch) and implementation == "te":
+        assert problem.collectives() == {
+            "collective-permute" if strategy == "ring" else "all-gather"
+        }
 
 
 @pytest.mark.parametrize(
@@ -140,12 +78,11 @@ def test_sixty_packings(implementation, strategy, size, order, mask):
 @pytest.mark.parametrize(
     "implementation", ["xla", pytest.param("te", marks=[pytest.mark.te, pytest.mark.thorough])]
 )
-def test_all_ranks_on_one_device(implementation, strategy, order, mask, record_property):
+def test_all_ranks_on_one_device(implementation, strategy, order, mask, record_outcome):
     shape = Shape(batch=2, q_length=288, kv_heads=2)
-    gap = Trial(implementation, spread(strategy, 3, order), CAUSAL | mask, shape=shape).check(4)
+    gap = Problem(implementation, split(strategy, 3, order), CAUSAL | mask, shape=shape).check(4)
     if current.kernel == "real" and not gap:
-        gap = gaps.gaps_of(implementation, "backward")
-        record_property(f"steps of {strategy}", f"forward {gap[0].name}" if gap else "right")
+        record_outcome(f"steps of {strategy}")
 
 
 def loaders_descriptor(cp):
@@ -162,30 +99,30 @@ def loaders_descriptor(cp):
 @on_a_mesh
 @pytest.mark.thorough
 def test_descriptors_and_bad_rows(implementation):
-    cp = spread()
-    trial = Trial(implementation, cp, CAUSAL, make_mesh(2))
-    if trial.check(4, loaders_descriptor(cp)):
+    cp = split()
+    problem = Problem(implementation, cp, CAUSAL, make_mesh(2))
+    if problem.check(4, loaders_descriptor(cp)):
         return
-    trial.check(4, lambda ids: segment_descriptor(ids, context_parallel=cp))
+    problem.check(4, lambda ids: segment_descriptor(ids, context_parallel=cp))
 
     ids = np.int32([[1] * 20 + [2] * 25 + [0] * 3] * 4)
     right = segment_descriptor(ids, context_parallel=cp)
-    want = checks.expected(trial.operands, trial.d_output, ids, **CAUSAL)
+    want = checks.expected(problem.operands, problem.d_output, ids, **CAUSAL)
     for wrong in (
         segment_descriptor(ids),
-        loaders_descriptor(spread(size=4))(ids),
-        loaders_descriptor(spread(order="mirrored"))(ids),
+        loaders_descriptor(split(size=4))(ids),
+        loaders_descriptor(split(order="mirrored"))(ids),
     ):
         mixed = jax.tree.map(lambda a, b: a.at[1].set(b[1]) if a.size else a, right, wrong)
-        got = trial.run(mixed)
+        got = problem.run(mixed)
         assert np.isnan(checks.as_float(got["output"])[1, 0]).all()
         checks.assert_right(got, *want, rows=[0, 2, 3])
         with pytest.raises(SegmentError, match=r"row 1: .*not in the order"):
-            trial.attend(trial.arrays[0], mixed)
+            problem.attend(problem.arrays[0], mixed)
 
     crossed = jax.tree.leaves(right)
     crossed[5] = crossed[5].at[2, -1].set(2)
-    got = trial.run(jax.tree.structure(right).unflatten(crossed))
+    got = problem.run(jax.tree.structure(right).unflatten(crossed))
     assert np.argwhere(np.isnan(checks.as_float(got["output"])[..., 0, 0])).tolist() == [
         [2, 0],
         [2, 44],
@@ -205,12 +142,12 @@ def test_a_mesh_in_context_shards_replicated_operands(implementation, context):
 
         return mapped if context is modern_context else attend
 
-    trial = Trial(implementation, spread(), dict(is_causal=True), wrap=wrap)
-    trial.arrays = jax.device_put(trial.arrays, NamedSharding(mesh, P("data", None, "model")))
+    problem = Problem(implementation, split(), dict(is_causal=True), wrap=wrap)
+    problem.arrays = jax.device_put(problem.arrays, NamedSharding(mesh, P("data", None, "model")))
     with context(mesh):
-        if not trial.check(2) and implementation == "te":
-            assert "collective-permute" in trial.collectives()
-            assert re.search(r"\[(1,)?2,(1,)?24,1,8\]", trial.program.as_text())
+        if not problem.check(2) and implementation == "te":
+            assert "collective-permute" in problem.collectives()
+            assert re.search(r"\[(1,)?2,(1,)?24,1,16\]", problem.program.as_text())
 
 
 if hasattr(jax.sharding, "AxisType"):  # Explicit axes came with JAX 0.5.
@@ -219,7 +156,7 @@ if hasattr(jax.sharding, "AxisType"):  # Explicit axes came with JAX 0.5.
     @pytest.mark.thorough
     @pytest.mark.parametrize("context", [modern_context, contextlib.nullcontext])
     def test_explicit_axes(implementation, context):
-        mesh, cp = make_mesh(2, axis_types=(jax.sharding.AxisType.Explicit,) * 2), spread()
+        mesh, cp = make_mesh(2, axis_types=(jax.sharding.AxisType.Explicit,) * 2), split()
 
         def wrap(attend):
             return lambda operands, ids: attend(
@@ -228,23 +165,24 @@ if hasattr(jax.sharding, "AxisType"):  # Explicit axes came with JAX 0.5.
             )
 
         with context(mesh):
-            Trial(implementation, cp, CAUSAL, mesh, wrap=wrap).check(2)
+            Problem(implementation, cp, CAUSAL, mesh, wrap=wrap).check(2)
 
 
 @pytest.mark.parametrize("order", ORDERS)
 def test_restore_undoes_reorder(order):
-    cp, tokens = spread(size=3, order=order), np.arange(12)
+    cp, tokens = split(size=3, order=order), np.arange(12)
     want = dict(
         striped=[0, 3, 6, 9, 1, 4, 7, 10, 2, 5, 8, 11],
         mirrored=[0, 1, 10, 11, 2, 3, 8, 9, 4, 5, 6, 7],
         contiguous=list(tokens),
+        wide=[0, 1, 6, 7, 2, 3, 8, 9, 4, 5, 10, 11],
     )[order]
     assert cp.reorder(tokens, seq_dim=-1).tolist() == cp.reorder([tokens])[0].tolist() == want
     assert jax.jit(cp.restore)(np.int32([want])).tolist() == [tokens.tolist()]
 
 
 def test_reordered_ids_with_positions_are_renumbered_in_their_original_order():
-    cp, ids = spread(), np.int32([[9, 9, 9, 4, 4, 9, 9, -1]])
+    cp, ids = split(), np.int32([[9, 9, 9, 4, 4, 9, 9, -1]])
     positions = np.int32([[0, 1, 2, 0, 1, 0, 1, 0]])
     want = cp.reorder([[1, 1, 1, 2, 2, 3, 3, 0]]).tolist(), cp.reorder(positions).tolist()
     for arguments in [ids], map(cp.reorder, (ids, positions)):
@@ -256,7 +194,7 @@ def test_reordered_ids_with_positions_are_renumbered_in_their_original_order():
 
 def attend(length=8, kv_length=8, cp=None, **options):
     query, key = (np.zeros((2, n, 2, 8), "float16") for n in (length, kv_length))
-    return fused_attention(query, key, key, context_parallel=cp or spread(), **options)
+    return fused_attention(query, key, key, context_parallel=cp or split(), **options)
 
 
 @pytest.mark.parametrize(
@@ -265,20 +203,20 @@ def attend(length=8, kv_length=8, cp=None, **options):
         (lambda: ContextParallel(("x",), 2), TypeError, "name of one mesh axis"),
         (lambda: ContextParallel("x", 0), ArgumentError, "size must be 1 or more"),
         (lambda: ContextParallel("x", 2, strategy="a2a"), ArgumentError, "'ring' or 'all_gather'"),
-        (lambda: spread(order="mirrored").reorder([[0] * 6]), ArgumentError, "multiple of 4"),
-        (lambda: spread().reorder(np.zeros(4)), ArgumentError, "seq_dim"),
-        (lambda: spread().reorder({"ids": 1}), TypeError, "jax.tree.map"),
+        (lambda: split(order="mirrored").reorder([[0] * 6]), ArgumentError, "multiple of 4"),
+        (lambda: split().reorder(np.zeros(4)), ArgumentError, "seq_dim"),
+        (lambda: split().reorder({"ids": 1}), TypeError, "jax.tree.map"),
         (lambda: attend(cp="context"), TypeError, "must be a ContextParallel"),
         (lambda: attend(7, 7), ArgumentError, "multiple of 2, not 7"),
-        (lambda: attend(8, 16), UnsupportedError, "cross-attention"),
-        (lambda: attend(bias=np.zeros((8, 8)), sinks=np.zeros(2)), UnsupportedError, "bias and si"),
+        (lambda: ContextParallel("x", 2, layout="bshd", stripe_size=2), ArgumentError, "stripes"),
+        (lambda: split(order="wide").reorder([[0] * 6]), ArgumentError, "multiple of 4"),
         (
             lambda: jax.vmap(lambda _: attend(), axis_name="context")(np.zeros(2)),
             UnsupportedError,
             "shard_map",
         ),
         (
-            lambda: segment_descriptor([[1] * 4], layout="bshd", context_parallel=spread()),
+            lambda: segment_descriptor([[1] * 4], layout="bshd", context_parallel=split()),
             ArgumentError,
             "one layout",
         ),
@@ -295,15 +233,38 @@ def test_the_size_must_be_that_of_the_meshs_axis():
 
 
 def test_a_size_of_one_is_no_context_parallelism():
-    assert attend(cp=spread(size=1), sinks=np.zeros(2), implementation="xla").shape == (2, 8, 2, 8)
+    assert attend(cp=split(size=1), sinks=np.zeros(2), implementation="xla").shape == (2, 8, 2, 8)
 
 
 @pytest.mark.te
-def test_windows_that_no_steps_can_make_are_refused():
-    with pytest.raises(UnsupportedError, match="past the diagonal"):
-        attend(local_window_size=2, implementation="te")
-    with pytest.raises(UnsupportedError, match="over chunks"):
-        attend(cp=spread(order="mirrored"), local_window_size=(2, 0), implementation="te")
+@pytest.mark.parametrize(
+    ("order", "options", "feature"),
+    [
+        ("striped", dict(local_window_size=2), "past the diagonal"),
+        ("mirrored", dict(local_window_size=(2, 0)), "over chunks"),
+        ("striped", dict(kv_length=16), "cross-attention"),
+        ("striped", dict(bias=np.zeros((8, 8)), mask=np.eye(8) > 0), "bias and a dense mask"),
+        ("wide", dict(is_causal=True), "stripes of 2 tokens"),
+    ],
+)
+def test_what_a_ring_cannot_take_is_refused_and_the_way_out_works(order, options, feature):
+    def trace(strategy):
+        cp = split(strategy, order=order)
+        return jax.eval_shape(lambda: attend(cp=cp, implementation="te", **options))
+
+    with pytest.raises(UnsupportedError, match=f'(?s){feature}.*strategy="all_to_all"'):
+        trace("ring")
+    assert trace("all_to_all").shape == (2, 8, 2, 8)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("strategy", ["ring", "all_gather"])
+def test_sinks_extra_results_and_wide_stripes(implementation, strategy):
+    """The stripes are dealt out again as chunks, over which the ring skips empty steps."""
+    shape = Shape(batch=2, q_length=128, heads=2, qk_dim=16, extras={"sinks": (2,)})
+    options = dict(CAUSAL, return_residual=True, return_max_logit=True)
+    mesh = None if current.kernel == "real" else make_mesh(4)
+    Problem(implementation, split(strategy, 4, "wide"), options, mesh, shape).check(4)
 
 
 if raw_te.has_descriptor() and not current.before("2.2"):
@@ -313,20 +274,23 @@ if raw_te.has_descriptor() and not current.before("2.2"):
         te, tokens = raw_te.module(), jax.numpy.arange(32)[None]
         for order, theirs in ("striped", "Striped"), ("mirrored", "DualChunkSwap"):
             want = te.reorder_causal_load_balancing(tokens, te.ReorderStrategy[theirs], 4, 1)
-            assert spread(size=4, order=order).reorder(tokens).tolist() == want.tolist()
+            assert split(size=4, order=order).reorder(tokens).tolist() == want.tolist()
+        if "stripe_size" in inspect.signature(te.reorder_causal_load_balancing).parameters:
+            want = te.reorder_causal_load_balancing(tokens, te.ReorderStrategy.Striped, 4, 1, 2)
+            assert split(size=4, order="wide").reorder(tokens).tolist() == want.tolist()
 
     @pytest.mark.te
     @pytest.mark.modelled
     @pytest.mark.thorough
     def test_tes_own_ring_reads_our_descriptor_right_from_2_20_and_not_before():
-        cp, mesh = spread(), make_mesh(2)
+        cp, mesh = split(), make_mesh(2)
         ring = dict(
             context_parallel_strategy=raw_te.module().CPStrategy.RING,
             context_parallel_causal_load_balanced=True,
             context_parallel_axis="context",
         )
-        trial = Trial("te", cp, CAUSAL, mesh)
-        trial.attend = lambda *arguments: raw_te.fused_attn(*arguments, LIMIT, **ring)
+        problem = Problem("te", cp, CAUSAL, mesh)
+        problem.attend = lambda *arguments: raw_te.fused_attn(*arguments, LIMIT, **ring)
 
         def describe(ids):
             described = segment_descriptor(ids, context_parallel=cp)
@@ -338,6 +302,6 @@ if raw_te.has_descriptor() and not current.before("2.2"):
         with legacy_context(mesh), raw_te.guard(dp_resource="data", cp_resource="context"):
             if current.before("2.20"):
                 with pytest.raises(AssertionError, match=r"is off by|is not zero"):
-                    trial.check(15, describe)
+                    problem.check(15, describe)
             else:
-                trial.check(15, describe)
+                problem.check(15, describe)

@@ -9,23 +9,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 
 from matrix import ROOT
 from te_compat import (
     ArgumentError,
     ContextParallel,
-    SegmentError,
     UnsupportedError,
     segment_descriptor,
 )
 from te_compat._src import reference
+from te_compat._src.layers import dense_masks
+from te_compat._src.segments import masks
 from te_compat.flax import DotProductAttention
 from tests import cases, checks, gaps, raw_te
 from tests.checks import Shape
+from tests.context import make_mesh
 from tests.environment import current
 from tests.meshes import legacy_context, on_a_mesh
-from tests.test_context_parallel import make_mesh
 
 SMALL = Shape(batch=2, q_length=8)
 OPERANDS, D_OUTPUT = SMALL.draw()
@@ -53,7 +53,7 @@ def assert_output(output, ids, operands=OPERANDS, **options):
 
 
 @pytest.mark.smoke
-def test_packed_input_through_a_descriptor(implementation, record_property):
+def test_packed_input_through_a_descriptor(implementation, record_outcome):
     layer = make(implementation, attn_mask_type="padding_causal", qkv_layout="THD_THD_THD")
     got = run(
         implementation,
@@ -62,8 +62,7 @@ def test_packed_input_through_a_descriptor(implementation, record_property):
         IDS,
     )
     checks.assert_right(got, *checks.expected(OPERANDS, D_OUTPUT, IDS, is_causal=True))
-    gap = gaps.gaps_of(implementation, "backward")
-    record_property("flax layer", f"forward {gap[0].name}" if gap else "right")
+    record_outcome("flax layer")
 
 
 @pytest.mark.parametrize("layout", ["t3hd", "THD_T2HD", "bs3hd", "bshd_bs2hd", "thd_thd_thd"])
@@ -149,7 +148,7 @@ def test_it_has_every_field_and_argument_of_tes_layer():
         assert names(theirs) <= names(DotProductAttention)
 
 
-if current.kernel != "none" and not gaps.gaps_of("te", "sinks"):
+if current.kernel != "none" and not current.before("2.10"):
 
     @pytest.mark.te
     @raw_te.uses_own_axis_names
@@ -177,7 +176,31 @@ if current.kernel != "none" and not gaps.gaps_of("te", "sinks"):
         checks.assert_right(run("te", attend, operands, None), *want)
 
 
+@pytest.mark.parametrize(
+    "fields",
+    [
+        dict(implementation="cudnn"),
+        dict(max_segments_per_seq=0),
+        dict(context_parallel_strategy="rnig"),
+        dict(context_parallel="context"),
+    ],
+    ids=lambda fields: next(iter(fields)),
+)
+def test_init_hides_no_mistake_in_the_fields(fields):
+    with pytest.raises(ArgumentError, match=next(iter(fields))):
+        make(**fields).init(jax.random.key(0), *QKV, IDS[:1])
+
+
+def test_the_largest_logit_follows_the_output(implementation):
+    output, largest = make(implementation, return_max_logit=True).apply({}, *QKV, IDS)
+    want = checks.expected(OPERANDS, D_OUTPUT, IDS, is_causal=True, return_max_logit=True)
+    checks.assert_right({"output": output, "max_logit": largest}, *want)
+
+
+@pytest.mark.nnx
 def test_through_the_nnx_bridge_with_stand_ins_that_do_not_fit():
+    from flax import nnx
+
     layer = nnx.bridge.ToNNX(make(softmax_type="learnable"), rngs=nnx.Rngs(0))
     described = segment_descriptor(IDS)
     layer.lazy_init(*(x[:1] for x in QKV), sequence_descriptor=described)
@@ -187,6 +210,7 @@ def test_through_the_nnx_bridge_with_stand_ins_that_do_not_fit():
 
 
 @on_a_mesh
+@pytest.mark.nnx
 @pytest.mark.thorough
 def test_the_example(implementation):
     example = runpy.run_path(ROOT / "examples" / "maxtext_block.py")
@@ -195,7 +219,7 @@ def test_the_example(implementation):
     def output():
         return example["run"](batch, jax.devices("cpu")[:2], implementation)
 
-    if not gaps.refusal(implementation, "packed spread window", output):
+    if not gaps.refusal(implementation, "steps window", output):
         operands = dict(zip(OPERANDS, batch, strict=False))
         want = checks.expected(operands, batch[0], batch[3], local_window_size=(31, 0))
         checks.assert_right({"output": output()}, *want)
@@ -218,7 +242,6 @@ def test_tes_fields_and_our_object_mean_the_same_order(layout):
     [
         (dict(score_mod=abs), {}, UnsupportedError, "score_mod"),
         ({}, dict(score_mod_tensors={}), UnsupportedError, "score_mod"),
-        (dict(return_max_logit=True), {}, UnsupportedError, "return_max_logit"),
         (dict(attn_mask_type="casual"), {}, ArgumentError, "attn_mask_type must be"),
         (dict(qkv_layout="t3hd"), {}, ArgumentError, r"\[batch, length, 3,"),
         (dict(window_size=3), {}, ArgumentError, r"\(left, right\)"),
@@ -226,9 +249,9 @@ def test_tes_fields_and_our_object_mean_the_same_order(layout):
         (dict(head_dim=32), {}, ArgumentError, "pass scale_factor"),
         (dict(attn_bias_type="no_bias"), dict(bias=np.zeros((8, 8))), ArgumentError, "has a bias"),
         ({}, dict(mask=IDS, sequence_descriptor=IDS), ArgumentError, "one of them"),
-        ({}, dict(mask=np.zeros((2, 4, 8, 8), bool)), ArgumentError, "for each head"),
+        ({}, dict(mask=np.zeros((2, 3, 8, 8), bool)), ArgumentError, "must broadcast"),
         ({}, dict(mask=np.zeros((8, 8), bool)), ArgumentError, "must broadcast"),
-        ({}, dict(mask=np.zeros((2, 1, 8, 8))), TypeError, "additive mask"),
+        ({}, dict(mask=np.zeros((2, 1, 8, 8))), TypeError, "pass mask == 0"),
         (dict(context_parallel_causal_load_balanced=True), {}, ArgumentError, "no axis is named"),
         (
             dict(context_parallel=ContextParallel("x", 2), context_parallel_axis="x"),
@@ -249,33 +272,51 @@ def test_bad_fields_and_arguments(fields, call, error, message):
         make(**fields).apply({}, *QKV, **call)
 
 
+PADDING_AS_A_BLOCK = reference.visibility(np.int32([[1] * 5 + [2] * 3, [1] * 8]), is_causal=True)
+WINDOW_OF_THREE = reference.visibility(IDS, local_window_size=(2, 0))
+LEFT_PADDED = np.broadcast_to(np.arange(8) >= np.c_[[3, 0]][:, None], (2, 8, 8))
+WITH_A_HOLE = PADDING_AS_A_BLOCK.copy()
+WITH_A_HOLE[1, 6, 2] = False
+
+
+def masked(implementation, allowed, window):
+    """What the layer gives for a traced mask, and what it should."""
+    layer = make(implementation, attn_mask_type="padding_causal", window_size=(window or -1, 0))
+    hidden = np.uint8(~allowed[:, None, None])
+    got = run(implementation, lambda x, mask: layer.apply({}, **x, mask=mask), OPERANDS, hidden)
+    options = dict(mask=allowed[:, None], local_window_size=(window, 0))
+    return got, checks.expected(OPERANDS, D_OUTPUT, ONES, **options)
+
+
 @pytest.mark.thorough
-def test_maxtexts_dense_mask_is_honoured_and_a_hole_is_marked(implementation):
-    """Its padding is a block of its own, of which TE's kernel would take the first column alone."""
-    ids = np.int32([[1] * 5 + [2] * 3, [1] * 8])
-    hidden = ~reference.visibility(ids, is_causal=True)[:, None, None]
-    hidden[1, 0, 0, 6, 2] = True
-    layer = make(implementation, attn_mask_type="padding_causal", max_segments_per_seq=1)
-    got = run(
-        implementation, lambda x, mask: layer.apply({}, **x, mask=mask), OPERANDS, np.uint8(hidden)
-    )
-    checks.assert_right(got, *checks.expected(OPERANDS, D_OUTPUT, ids, is_causal=True), rows=[0])
+@pytest.mark.parametrize(
+    ("allowed", "window"),
+    [(PADDING_AS_A_BLOCK, None), (LEFT_PADDED, None), (WINDOW_OF_THREE, 3), (WITH_A_HOLE, None)],
+    ids=["padding-as-a-block", "left-padding", "narrower-window", "hole"],
+)
+def test_a_dense_mask_is_honoured(implementation, allowed, window):
+    got, want = masked(implementation, allowed, window)
+    checks.assert_right(got, *want)
+    layer = make(implementation, window_size=(window or -1, 0))
+    checks.assert_right({"output": layer.apply({}, *QKV, ~allowed[:, None])}, *want)
+
+
+@pytest.mark.te
+@pytest.mark.thorough
+def test_a_mask_too_large_for_a_second_kernel_is_honoured_or_marked(monkeypatch):
+    monkeypatch.setattr(dense_masks, "_MOST_LOGITS", 0)
+    got, want = masked("te", WINDOW_OF_THREE, 3)
+    checks.assert_right(got, *want)
+    got, want = masked("te", WITH_A_HOLE, None)
+    checks.assert_right(got, *want, rows=[0])
     assert np.isnan(checks.as_float(got["output"][1])).all()
-    with pytest.raises(SegmentError, match="row 1: its dense mask"):
-        layer.apply({}, *QKV, hidden)
 
 
 @pytest.mark.parametrize(
-    ("fields", "options"),
-    [
-        (dict(attn_mask_type="no_mask"), {}),
-        (dict(attn_mask_type="causal"), dict(is_causal=True)),
-        (dict(attn_mask_type="padding", window_size=(1, 2)), dict(local_window_size=(1, 2))),
-    ],
+    "options", [{}, dict(is_causal=True), dict(local_window_size=(1, 2))], ids=str
 )
-def test_any_dense_mask_is_honoured_or_marked(fields, options):
-    rng, shape = np.random.default_rng(0), Shape(batch=400, q_length=8, kv_length=8, heads=1)
-    operands, d_output = shape.draw()
+def test_the_documents_read_from_a_mask_say_all_that_it_says(options):
+    rng, shape = np.random.default_rng(0), Shape(batch=400, q_length=8, kv_length=8)
     ids = checks.random_ids(rng, shape, 3)
     allowed = np.concatenate(
         [
@@ -285,12 +326,11 @@ def test_any_dense_mask_is_honoured_or_marked(fields, options):
             reference.visibility(ids[250:]) ^ (rng.random((150, 8, 8)) < 0.02),
         ]
     )
-    output = jax.jit(make(**fields).apply)({}, **operands, mask=~allowed[:, None])
-    refused = np.isnan(checks.as_float(output)).all(axis=(1, 2, 3))
-    assert not refused[:100].any() and 50 < refused.sum() < 280
-    visible = allowed & reference.visibility(shape.unpacked_ids(), **options)
-    want = reference.attention(operands, visible, d_output)
-    checks.assert_right({"output": output}, want, visible, rows=~refused)
+    left, right = options.get("local_window_size", (None, 0 if options else None))
+    found, fault = masks.documents(allowed, left, right, False, None)
+    assert not fault.rows[:100].any() and 20 < fault.rows.sum() < 280
+    meant = allowed & reference.visibility(shape.unpacked_ids(), **options)
+    assert (reference.visibility(found, **options) == meant)[~fault.rows].all()
 
 
 def test_a_padding_mask_is_aligned_bottom_right_by_its_lengths():

@@ -15,16 +15,21 @@ LEVELS = """
     segments
     context_parallel
     call reference
-    te.loading te.detect te.signatures te.kernel_call te.buffers
-    te.bindings te.known_faults
+    all_to_all
+    xla
+    te.loading te.detect te.signatures te.kernel_call te.buffers te.sinks
+    te.bindings
     te.capabilities te.slots
+    te.known_faults
     te.shard
     te.context
+    te.obstacles
     te.refusals
     te.differentiation
     te.polyfills
-    te.plan
-    te xla arguments
+    te.describe te.plan te.max_logit
+    te arguments
+    dispatch
     attention descriptor
     layers self_check
     testing audit doctor

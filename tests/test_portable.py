@@ -8,6 +8,7 @@ import pytest
 from te_compat import fused_attention
 from te_compat._src.jax_ext import versions as _jax
 from te_compat._src.xla import attention as portable
+from te_compat._src.xla import blocks, tiles
 from tests import checks
 from tests.checks import Shape
 
@@ -113,7 +114,7 @@ def test_memory_is_linear_and_65536_tokens_are_right():
 
 
 @pytest.mark.parametrize(
-    ("ids", "options", "tiles"),
+    ("ids", "options", "touched"),
     [
         (np.ones(1024), {}, 16),
         (np.ones(1024), dict(is_causal=True), 10),
@@ -122,17 +123,18 @@ def test_memory_is_linear_and_65536_tokens_are_right():
         (np.arange(1024) > 800, {}, 1),
     ],
 )
-def test_untouched_blocks_are_skipped_in_both_passes(monkeypatch, ids, options, tiles):
+def test_untouched_blocks_are_skipped_in_both_passes(monkeypatch, ids, options, touched):
     visits = []
 
     def count(*arguments):
         jax.debug.callback(lambda: visits.append(1))
         return 1.0
 
-    monkeypatch.setattr(portable, "_dropout", count)  # Called once for each tile that is computed.
-    monkeypatch.setattr(portable, "attend", portable.attend.__wrapped__)
+    monkeypatch.setattr(tiles, "_dropout", count)  # Called once for each tile that is computed.
+    monkeypatch.setattr(portable, "_attend_in_order", portable._attend_in_order.__wrapped__)
+    monkeypatch.setattr(blocks, "_on_a_cpu", lambda: True)  # One query block at a time.
     operands, d_output = Shape(batch=1, q_length=1024, heads=1, qk_dim=2).draw()
     passes = checks.both_passes(checks.attention("xla", **options))
     jax.block_until_ready(jax.jit(passes)(operands, ids[None].astype(np.int32), d_output))
     jax.effects_barrier()
-    assert len(visits) == 2 * tiles
+    assert len(visits) == 2 * touched

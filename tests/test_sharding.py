@@ -10,7 +10,7 @@ import pytest
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from tests import checks, gaps, raw_te
+from tests import checks, raw_te
 from tests.checks import Shape
 from tests.meshes import legacy_context, modern_context, on_a_mesh
 from tests.test_transformations import assert_dropped, dropout_problem
@@ -18,7 +18,7 @@ from tests.test_transformations import assert_dropped, dropout_problem
 pytestmark = on_a_mesh
 
 OPTIONS = dict(is_causal=True, max_segments_per_seq=3)
-PACKED = Shape(batch=4, q_length=16, qk_dim=8)
+PACKED = Shape(batch=4, q_length=16, qk_dim=16)
 IDS = checks.random_ids(np.random.default_rng(1), PACKED, 3)
 ALIKE = P(("x", "y"), None, "z")
 
@@ -33,15 +33,11 @@ def place(operands, mesh, **specs):
     }
 
 
-def check(implementation, operands, ids, d_output, uses="", **options):
-    def build():
-        return checks.prepared(implementation, operands, ids, d_output, **options)
-
-    if gaps.refusal(implementation, uses, build):
-        return
+def check(implementation, operands, ids, d_output, **options):
+    run = checks.prepared(implementation, operands, ids, d_output, **options)
     segments = np.ones(d_output.shape[:2]) if ids is None else np.asarray(ids)
     want = checks.expected(operands, d_output, segments, **options)
-    checks.assert_right(build()(operands, ids, d_output), *want)
+    checks.assert_right(run(operands, ids, d_output), *want)
 
 
 @pytest.mark.parametrize(
@@ -52,7 +48,7 @@ def check(implementation, operands, ids, d_output, uses="", **options):
         pytest.param("constant", marks=pytest.mark.thorough),
     ],
 )
-def test_batch_and_heads_sharded_alike_gathers_no_operand(implementation, ids_are, record_property):
+def test_batch_and_heads_sharded_alike_gathers_no_operand(implementation, ids_are, record_outcome):
     operands, d_output = PACKED.draw()
     mesh = make_mesh()
     operands = place(operands, mesh, query=ALIKE, key=ALIKE, value=ALIKE)
@@ -64,7 +60,7 @@ def test_batch_and_heads_sharded_alike_gathers_no_operand(implementation, ids_ar
     want = checks.expected(operands, d_output, IDS, **OPTIONS)
     checks.assert_right(program(operands, ids, d_output), *want)
     assert not re.findall(r"(?:f32|bf16)\[\S* all-(?:gather|to-all)", program.as_text())
-    record_property("sharded", "right")
+    record_outcome("sharded")
 
 
 @pytest.mark.parametrize(
@@ -84,16 +80,15 @@ def test_batch_and_heads_sharded_alike_gathers_no_operand(implementation, ids_ar
     ids=["all-unlike", "more-shards-than-key-heads", "query-replicated"],
 )
 def test_operands_sharded_unlike(implementation, kv_heads, specs):
-    operands, d_output = Shape(batch=4, q_length=16, qk_dim=8, kv_heads=kv_heads).draw()
+    operands, d_output = Shape(batch=4, q_length=16, qk_dim=16, kv_heads=kv_heads).draw()
     operands = place(operands | {"ids": IDS}, make_mesh(), **specs)
-    uses = "packed" + " gqa" * (kv_heads < 4)
-    check(implementation, operands, operands.pop("ids"), d_output, uses, **OPTIONS)
+    check(implementation, operands, operands.pop("ids"), d_output, **OPTIONS)
 
 
 @pytest.mark.thorough
 def test_a_mesh_of_six_devices_and_a_batch_that_it_does_not_divide(implementation):
     mesh = Mesh(np.array(jax.devices("cpu")[5::-1]).reshape(2, 3), ("x", "y"))
-    operands, d_output = Shape(batch=4, q_length=16, qk_dim=8, heads=6, kv_heads=2).draw()
+    operands, d_output = Shape(batch=4, q_length=16, qk_dim=16, heads=6, kv_heads=2).draw()
 
     def attend(operands, _):
         uneven = NamedSharding(mesh, P("y", None, "x"))
@@ -122,7 +117,7 @@ def test_a_mesh_of_six_devices_and_a_batch_that_it_does_not_divide(implementatio
     ],
 )
 def test_shared_gradients_ignore_the_guard(implementation, extra, shape, context, guard):
-    operands, d_output = Shape(batch=4, q_length=16, qk_dim=8, extras={extra: shape}).draw()
+    operands, d_output = Shape(batch=4, q_length=16, qk_dim=16, extras={extra: shape}).draw()
     mesh = make_mesh()
     operands = place(operands, mesh, query=P("x", "y", "z"))
     with contextlib.ExitStack() as stack:
@@ -131,13 +126,12 @@ def test_shared_gradients_ignore_the_guard(implementation, extra, shape, context
             fields = inspect.signature(raw_te.module("sharding").MeshResource).parameters
             stack.enter_context(raw_te.guard(**{k: v for k, v in guard.items() if k in fields}))
         before = implementation == "te" and raw_te.module("sharding")._GLOBAL_MESH_RESOURCE
-        check(implementation, operands, None, d_output, extra, is_causal=True)
+        check(implementation, operands, None, d_output, is_causal=True)
         assert implementation != "te" or raw_te.module("sharding")._GLOBAL_MESH_RESOURCE is before
 
 
 def test_shard_map(implementation):
-    has_sinks = not gaps.gaps_of(implementation, "sinks")
-    shape = Shape(batch=4, q_length=16, qk_dim=8, extras={"sinks": (4,)} if has_sinks else {})
+    shape = Shape(batch=4, q_length=16, qk_dim=16, extras={"sinks": (4,)})
     operands, d_output = shape.draw()
     specs = {name: P("z") if name == "sinks" else ALIKE for name in operands}
     mapping = dict(mesh=make_mesh(), in_specs=(specs, P(("x", "y"))), out_specs=ALIKE)
@@ -188,3 +182,45 @@ if hasattr(jax.sharding, "AxisType"):  # Explicit axes came with JAX 0.5.
         operands, d_output = PACKED.draw()
         with modern_context(make_mesh(axis_types=(jax.sharding.AxisType[kind],) * 3)):
             check(implementation, operands, IDS, d_output, **OPTIONS)
+
+    @pytest.mark.thorough
+    @pytest.mark.parametrize(
+        ("shape", "spec"),
+        [
+            (Shape(4, 16, qk_dim=16, extras={"sinks": (4,)}), P("x")),
+            (Shape(4, 16, qk_dim=16, extras={"bias": (1, 4, 16, 16)}), P("x")),
+            (Shape(4, 16, qk_dim=16, kv_heads=1), P("x", None, "y")),
+        ],
+        ids=["sinks", "bias", "one-key-head"],
+    )
+    def test_gradients_that_are_summed_over_explicit_axes(implementation, shape, spec):
+        mesh = make_mesh(axis_types=(jax.sharding.AxisType.Explicit,) * 3)
+        operands, d_output = shape.draw()
+        arrays = place(operands | {"d": d_output}, mesh, query=spec, d=spec, key=P("x"))
+        extras = dict(return_residual=True, return_max_logit=True)
+        with modern_context(mesh):
+            d_output = arrays.pop("d")
+            check(implementation, arrays, None, d_output, is_causal=True, **extras)
+
+
+if hasattr(jax, "shard_map"):
+
+    @pytest.mark.thorough
+    @pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+    def test_a_shard_map_over_some_axes(implementation, kind):
+        mesh = make_mesh(axis_types=(jax.sharding.AxisType[kind],) * 3)
+        operands, d_output = Shape(4, 16, qk_dim=16, extras={"sinks": (4,)}).draw()
+        spec, arrays = P("x", None, "y"), operands | {"d": d_output, "ids": IDS}
+        arrays = place(arrays, mesh, query=spec, key=spec, value=spec, d=spec, ids=P("x"))
+        specs = {name: P() if name == "sinks" else P("x") for name in operands}
+        attend = jax.shard_map(
+            checks.attention(implementation, **OPTIONS),
+            mesh=mesh,
+            in_specs=(specs, P("x")),
+            out_specs=P("x"),
+            axis_names={"x"},
+        )
+        with modern_context(mesh):
+            ids, cotangent = arrays.pop("ids"), arrays.pop("d")
+            got = jax.jit(checks.both_passes(attend))(arrays, ids, cotangent)
+        checks.assert_right(got, *checks.expected(operands, d_output, IDS, **OPTIONS))

@@ -134,7 +134,7 @@ def assert_dropped(got, d_output, visible, rate):
     [(jax.random.key, True, True), (jax.random.PRNGKey, False, False)],
     ids=["typed-packed-remat", "raw-unpacked"],
 )
-def test_dropout(implementation, make_key, packed, remat, record_property):
+def test_dropout(implementation, make_key, packed, remat, record_outcome):
     operands, d_output = dropout_problem()
     ids = np.repeat(np.int32([[3, 3, 1, 0], [1, 1, 1, 2]]), 16, axis=1) if packed else None
     options = dict(dropout_rate=0.25, max_segments_per_seq=2)
@@ -150,23 +150,56 @@ def test_dropout(implementation, make_key, packed, remat, record_property):
     _, visible = checks.expected(operands, d_output, ids if packed else np.ones((2, 64)))
     first, second = (assert_dropped(program(*x), d_output, visible, 0.25) for x in arguments)
     assert (first != second).any() and (first[0, 0] != first[0, 1]).any()
-    gap = gaps.gaps_of(implementation, "backward")
-    record_property("dropout", f"forward {gap[0].name}" if gap else "right")
+    record_outcome("dropout")
 
 
-def test_a_window_with_dropout(implementation, record_property):
+def test_a_window_with_dropout(implementation, record_outcome):
     operands, d_output = dropout_problem()
     options = dict(local_window_size=(20, 0), dropout_rate=0.25, dropout_key=jax.random.key(0))
 
-    def build():
-        return checks.prepared(implementation, operands, None, d_output, **options)
-
-    if gap := gaps.refusal(implementation, "window dropout", build):
-        record_property("window with dropout", f"refused {gap.name}")
-        return
+    program = checks.prepared(implementation, operands, None, d_output, **options)
     _, visible = checks.expected(operands, d_output, np.ones((2, 64)), **options)
-    assert_dropped(build()(operands, None, d_output), d_output, visible, 0.25)
-    record_property("window with dropout", "right")
+    assert_dropped(program(operands, None, d_output), d_output, visible, 0.25)
+    record_outcome("window with dropout")
+
+
+if hasattr(jax.config, "jax_remat3"):
+
+    @pytest.mark.thorough
+    @pytest.mark.parametrize("layers", ["one", "scanned"])
+    def test_dropout_under_remat3_draws_one_mask(implementation, layers, request):
+        operands, d_output = dropout_problem()
+        options = dict(dropout_rate=0.25, dropout_key=jax.random.key(0))
+        request.addfinalizer(lambda: jax.config.update("jax_remat3", False))
+        jax.config.update("jax_remat3", True)
+        layer = jax.checkpoint(checks.attention(implementation, **options))
+
+        def scanned(operands, ids):
+            return jax.lax.map(lambda x: layer(x, ids), jax.tree.map(lambda x: x[None], operands))[
+                0
+            ]
+
+        got = run(implementation, layer if layers == "one" else scanned, operands, None, d_output)
+        assert_dropped(got, d_output, np.ones((2, 64, 64), bool), 0.25)
+
+
+@pytest.mark.te
+@pytest.mark.thorough
+def test_a_scan_over_layers_finds_the_documents_once():
+    operands, d_output, ids = EXAMPLES[0]
+
+    def model(operands, ids):
+        @jax.checkpoint
+        def layer(x, _):
+            return checks.attention("te", **OPTIONS)(operands | {"query": x}, ids), None
+
+        return jax.lax.scan(layer, operands["query"], length=2)[0]
+
+    backward = checks.has_backward("te")
+    program = jax.make_jaxpr(checks.both_passes(model, backward))(operands, ids, d_output)
+    loops = [str(equation) for equation in program.eqns if equation.primitive.name == "scan"]
+    # Without a gradient JAX moves nothing out of a scan.
+    assert loops and any("scatter-max" in loop for loop in loops) != backward
 
 
 @pytest.mark.thorough

@@ -1,19 +1,19 @@
-"""`fused_attention`: read the arguments into a `Call`, choose an implementation, and run it."""
+"""`fused_attention`: read the arguments into a `Call`, and run it."""
 
-from dataclasses import replace
 from typing import Any, Literal
 
-import jax
+import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from te_compat._src.arguments.read import read_call
-from te_compat._src.call import Call, Operands
 from te_compat._src.context_parallel import ContextParallel
-from te_compat._src.jax_ext import meshes
-from te_compat._src.segments.sources import Source
-from te_compat._src.xla import attention as xla
+from te_compat._src.dispatch import attend
+from te_compat._src.jax_ext.flags import standard_flags
+
+_Implementation = Literal["te", "xla"]
 
 
+@standard_flags()
 def fused_attention(
     query: ArrayLike,
     key: ArrayLike,
@@ -25,21 +25,28 @@ def fused_attention(
     is_causal: bool = False,
     causal_alignment: Literal["top_left", "bottom_right"] = "top_left",
     local_window_size: int | tuple[int | None, int | None] | None = None,
-    scale: float | None = None,
+    scale: ArrayLike | None = None,
     bias: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    query_seq_lengths: ArrayLike | None = None,
+    key_value_seq_lengths: ArrayLike | None = None,
+    logits_soft_cap: float | None = None,
     sinks: ArrayLike | None = None,
     dropout_rate: float = 0.0,
     dropout_key: ArrayLike | None = None,
     context_parallel: ContextParallel | None = None,
-    implementation: Literal["te", "xla"] | None = None,
-) -> jax.Array:
+    return_residual: bool = False,
+    return_max_logit: bool = False,
+    implementation: _Implementation | tuple[_Implementation, ...] | None = None,
+) -> Any:
     """Attention within each document of a packed batch.
 
-    Output and gradients are exactly zero at padding, and for a query that sees no key. Any
+    A query sees a key if the segments, the lengths, the mask, causality and the window all allow
+    it. Output and gradients are exactly zero at padding, and for a query that sees no key. Any
     sharding of any operand gives the same result: batch and heads follow `query`.
 
     Args:
-        query: ``[batch, q_length, heads, head_dim]``.
+        query: ``[batch, q_length, heads, head_dim]``. All three may leave out the batch.
         key: ``[batch, kv_length, kv_heads, head_dim]``; `kv_heads` divides `heads`.
         value: ``[batch, kv_length, kv_heads, value_dim]``.
         segments: ``[batch, length]`` ids, in which a document is a run of equal ids; a
@@ -55,23 +62,38 @@ def fused_attention(
             on each side of its diagonal, so ``(w, 0)`` sees ``w + 1``. A side may be None.
         scale: Multiplies the logits. The default is ``1 / sqrt(head_dim)``.
         bias: Added to the scaled logits; broadcasts to ``[batch, heads, q_length, kv_length]``.
+        mask: Bools that broadcast like `bias`. True keeps.
+        query_seq_lengths: ``[batch]``. The queries from this index on are padding.
+        key_value_seq_lengths: ``[batch]``. The keys from this index on are padding.
+        logits_soft_cap: The scaled logits become ``cap * tanh(logits / cap)``, before the bias.
+            Only ``"xla"`` has it.
         sinks: ``[heads]`` logits; ``exp(sink)`` joins the softmax's denominator.
         dropout_rate: The share of attention weights to drop.
         dropout_key: A typed or raw JAX key; needed if `dropout_rate` is not 0.
-        context_parallel: Shards the tokens over a mesh axis. Query, key, value, the output and a
-            descriptor's ids are in its order; plain ids, like lengths, in their original order.
+        context_parallel: Shards the tokens over a mesh axis. Query, key, value, bias, mask, the
+            results and a descriptor's ids are in its order. Plain ids and lengths are not.
+        return_residual: Also return the log-sum-exp of each query's logits and sink, as
+            ``float32[batch, q_length, heads]``. It is ``-inf`` for a query that sees no key.
+        return_max_logit: Also return the largest visible logit with its bias, ``float32[heads]``.
         implementation: ``"te"`` runs TransformerEngine's fused kernel or raises. ``"xla"`` is
-            plain JAX. None is ``"te"`` if JAX's default backend is a GPU, else ``"xla"``.
+            plain JAX. ``("te", "xla")`` takes the first that can serve both passes. None is
+            ``TE_COMPAT_IMPLEMENTATION`` if that is set, else ``"te"`` on a GPU or over
+            `te_compat.testing`, else ``"xla"``.
 
     Returns:
         ``[batch, q_length, heads, value_dim]`` in the dtype of `query`. If the ids are traced, a
-        bad row has NaN at its first and last real token, and other rows are unaffected.
+        bad row has NaN at its first and last real token, and other rows are unaffected. If extra
+        results are asked for, a tuple of the output and those, which carry no gradient.
 
     Raises:
         SegmentError: The ids are concrete and a row is bad.
         UnsupportedError: TransformerEngine, cuDNN or the GPU cannot compute this call right.
         ArgumentError: An argument has the wrong type, shape or value.
     """
+    is_one_row = all(getattr(array, "ndim", None) == 3 for array in (query, key, value))
+    if is_one_row:
+        query, key, value = (jnp.expand_dims(array, 0) for array in (query, key, value))
+        segments = _as_one_row(segments)
     call = read_call(
         query,
         key,
@@ -84,30 +106,29 @@ def fused_attention(
         local_window_size=local_window_size,
         scale=scale,
         bias=bias,
+        mask=mask,
+        query_seq_lengths=query_seq_lengths,
+        key_value_seq_lengths=key_value_seq_lengths,
+        logits_soft_cap=logits_soft_cap,
         sinks=sinks,
         dropout_rate=dropout_rate,
         dropout_key=dropout_key,
         context_parallel=context_parallel,
+        return_residual=return_residual,
+        return_max_logit=return_max_logit,
         implementation=implementation,
     )
-    return attend(call)
+    output, lse, max_logit = attend(call)
+    if is_one_row:
+        output, lse = output[0], None if lse is None else lse[0]
+    extras = [result for result in (lse, max_logit) if result is not None]
+    return (output, *extras) if extras else output
 
 
-def attend(call: Call) -> jax.Array:
-    """Run `call`, leaving any explicit mesh axes to the compiler."""
-
-    def run(arrays: tuple[Operands, Source | None]) -> jax.Array:
-        operands, segments = arrays
-        return _dispatch(replace(call, operands=operands, segments=segments))
-
-    return meshes.with_auto_axes(run, (call.operands, call.segments), like=call.operands.query)
-
-
-def _dispatch(call: Call) -> jax.Array:
-    spans = None if call.segments is None else call.segments.spans(call.max_segments, call.order)
-    if call.implementation == "xla":
-        return xla.attend(call.operands, spans, call.options, call.order)
-    # Imported here, so that a change in the JAX internals that it uses cannot break "xla".
-    from te_compat._src.te import attention as te
-
-    return te.attend(call, spans)
+def _as_one_row(ids: Any) -> Any:
+    """Ids of shape ``[length]`` with a batch axis."""
+    if type(ids) is tuple:
+        return tuple(map(_as_one_row, ids))
+    if isinstance(ids, list):
+        return ids if ids and hasattr(ids[0], "__len__") else [ids]
+    return ids[None] if getattr(ids, "ndim", None) == 1 else ids

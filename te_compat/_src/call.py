@@ -8,6 +8,7 @@ import jax
 from te_compat._src.context_parallel import ContextParallel
 from te_compat._src.segments.orders import Order
 from te_compat._src.segments.sources import Source
+from te_compat._src.segments.spans import RowLengths
 
 
 class Operands(NamedTuple):
@@ -17,8 +18,18 @@ class Operands(NamedTuple):
     bias: jax.Array | None = None
     """Broadcasts to ``[batch, heads, q_length, kv_length]``, and has all four axes."""
     sinks: jax.Array | None = None
+    """``[heads]``. A polyfill may make it ``[batch or 1, q_length, heads]``."""
     seed: jax.Array | None = None
     """``uint32[2]``, present only with dropout."""
+    mask: jax.Array | None = None
+    """Shaped like a bias. True keeps."""
+
+
+class Results(NamedTuple):
+    output: jax.Array
+    lse: jax.Array | None = None
+    """The log-sum-exp, ``float32[batch, q_length, heads]``. Minus infinity if no key is seen."""
+    max_logit: jax.Array | None = None
 
 
 @dataclass(frozen=True)
@@ -37,6 +48,9 @@ class Options:
     dropout_rate: float
     checkpoint_name: str
     """The name by which remat policies find the residuals."""
+    soft_cap: float | None = None
+    returns_lse: bool = False
+    returns_max_logit: bool = False
 
 
 @dataclass(frozen=True)
@@ -44,12 +58,16 @@ class Call:
     operands: Operands
     segments: Source | None
     """None if one document fills each row."""
+    lengths: RowLengths
     max_segments: int | None
     aligned: bool
     """Every document is known to have as many keys as queries, as in self-attention."""
     options: Options
     context_parallel: ContextParallel | None
-    implementation: str
+    implementations: tuple[str, ...]
+    """In order of preference."""
+    follows_backend: bool
+    """Nobody named an implementation, so JAX's default backend chose it."""
 
     @property
     def order(self) -> Order | None:

@@ -20,28 +20,38 @@ class ContextParallel:
     Attributes:
         axis: The name of that mesh axis.
         size: Its size. With 1 there is no context parallelism.
-        strategy: ``"ring"`` hands keys and values from device to device; ``"all_gather"`` gives
-            every device all of them.
+        strategy: ``"all_to_all"`` gives each device the whole row for some of the heads, and
+            takes every option of `fused_attention`. ``"ring"`` hands keys and values from device
+            to device, and ``"all_gather"`` gives every device all of them.
         load_balanced: Tokens are reordered, so that causal attention costs all devices alike.
         layout: Whose load-balanced order that is, in TransformerEngine's terms: ``"thd"`` deals
             the tokens out one by one, and ``"bshd"`` gives each device an early and a late chunk.
             `fused_attention` takes packed and unpacked input in either.
+        stripe_size: How many neighbouring tokens ``"thd"`` deals out at a time.
     """
 
     axis: str
     size: int
     _: KW_ONLY
-    strategy: Literal["ring", "all_gather"] = "ring"
+    strategy: Literal["ring", "all_gather", "all_to_all"] = "ring"
     load_balanced: bool = True
     layout: Literal["thd", "bshd"] = "thd"
+    stripe_size: int = 1
 
     def __post_init__(self) -> None:
         if not isinstance(self.axis, str) or not self.axis:
             raise ArgumentTypeError(f"axis must be the name of one mesh axis, not {self.axis!r}.")
         object.__setattr__(self, "size", scalars.integer("size", self.size, least=1))
         object.__setattr__(self, "load_balanced", scalars.flag("load_balanced", self.load_balanced))
-        scalars.choice("strategy", self.strategy, "ring", "all_gather")
+        scalars.choice("strategy", self.strategy, "ring", "all_gather", "all_to_all")
         scalars.choice("layout", self.layout, "thd", "bshd")
+        stripe = scalars.integer("stripe_size", self.stripe_size, least=1)
+        object.__setattr__(self, "stripe_size", stripe)
+        if stripe > 1 and not (self.load_balanced and self.layout == "thd"):
+            raise ArgumentError(
+                'Only the order of load_balanced=True and layout="thd" has stripes. Leave '
+                "stripe_size out."
+            )
 
     def reorder(self, x: _Array, *, seq_dim: int = 1) -> _Array:
         """A NumPy or JAX array with its tokens in the order that attention takes and returns."""
@@ -55,7 +65,11 @@ class ContextParallel:
     def _order(self) -> Order:
         if not self.load_balanced or self.size == 1:
             return Order("contiguous", self.size)
-        return Order("striped" if self.layout == "thd" else "mirrored", self.size)
+        return Order("striped" if self.layout == "thd" else "mirrored", self.size, self.stripe_size)
+
+    @property
+    def _runs_in_steps(self) -> bool:
+        return self.strategy != "all_to_all"
 
 
 ContextParallel.__module__ = "te_compat.context_parallel"  # The name that pickles store.
@@ -86,6 +100,7 @@ def _permuted(permute: Callable[[Any, int], Any], array: Any, seq_dim: Any) -> A
         )
     if isinstance(array, np.ndarray):
         return permute(array, axis % rank)
-    from te_compat._src.jax_ext import meshes
+    from te_compat._src.jax_ext import flags, meshes
 
-    return meshes.with_auto_axes(lambda x: permute(x, axis % rank), array, like=array)
+    with flags.standard_flags():
+        return meshes.with_auto_axes(lambda x: permute(x, axis % rank), array, like=array)

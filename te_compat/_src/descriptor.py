@@ -8,6 +8,8 @@ import jax.numpy as jnp
 from te_compat._src.arguments import scalars
 from te_compat._src.context_parallel import ContextParallel, _read_context_parallel
 from te_compat._src.jax_ext import meshes
+from te_compat._src.jax_ext.flags import standard_flags
+from te_compat._src.segments import debugging, tags
 from te_compat._src.segments.arrays import Array
 from te_compat._src.segments.ids import read_sides
 from te_compat._src.segments.numbering import renumber
@@ -26,6 +28,7 @@ class _Descriptor(NamedTuple):
     segment_pos: _Pair
 
 
+@standard_flags()
 def segment_descriptor(
     segment_ids: Any,
     segment_pos: Any = None,
@@ -42,8 +45,8 @@ def segment_descriptor(
 
     This repairs the call and the ids, and no more. TE's object carries no limit and no layout, so
     give TE's layer matching ones, and ids sharded like the query. TE's own faults remain, such as
-    those of its cross-attention by ids and of its ring attention. A traced bad row becomes all
-    padding, unreported: `check_segments` and `fused_attention` are the loud ways.
+    those of its cross-attention by ids and of its ring attention. A traced bad row is all
+    padding to TE's own layers, and gives NaN in te_compat's.
 
     Args:
         segment_ids: ``[batch, length]`` ids, in which a document is a run of equal ids, or a
@@ -82,14 +85,15 @@ def segment_descriptor(
     def renumbered(arguments: Any) -> tuple[list[Array], list[Array]]:
         return renumber(*arguments, pad_id=pad_id, limit=limit, unpacked=not packed, order=order)
 
+    debugging.report_bad_rows(renumbered, (sides, given))
     ids, positions = meshes.with_auto_axes(
         renumbered, (sides, given), like=(list(sides), list(sides))
     )
     ids_pair, positions_pair = _pair(ids, segment_ids), _pair(positions, segment_ids)
+    tag = jnp.zeros(0, tags.LAYOUT_DTYPES[layout])
     if bindings.has_descriptor():
-        return bindings.descriptor_from_ids(ids_pair, positions_pair, packed=packed)
-    unused = (jnp.zeros(0), jnp.zeros(0))
-    return _Descriptor(unused, unused, ids_pair, positions_pair)
+        return bindings.descriptor_from_ids(ids_pair, positions_pair, (tag, tag), packed=packed)
+    return _Descriptor((tag, tag), (jnp.zeros(0), jnp.zeros(0)), ids_pair, positions_pair)
 
 
 def _read_positions(segment_pos: Any, sides: tuple[Array, ...]) -> tuple[Array, ...]:

@@ -47,23 +47,63 @@ def visibility(
     return visible
 
 
+def _logits(
+    given: dict[str, np.ndarray], scale: float | None, soft_cap: float | None
+) -> tuple[np.ndarray, Any]:
+    """``[batch, heads, q, kv]``, and their derivative by the products of query and key."""
+    query, key = given["query"], given["key"]
+    scale = query.shape[3] ** -0.5 if scale is None else scale
+    key = key.repeat(query.shape[2] // key.shape[2], 2)
+    logits, slope = query.swapaxes(1, 2) @ key.transpose(0, 2, 3, 1) * scale, scale
+    if soft_cap is not None:
+        squashed = np.tanh(logits / soft_cap)
+        logits, slope = soft_cap * squashed, scale * (1 - squashed**2)
+    return logits + given.get("bias", 0), slope
+
+
+def _in_float32(operands: dict[str, Any]) -> dict[str, np.ndarray]:
+    return {name: np.asarray(array).astype(np.float32) for name, array in operands.items()}
+
+
+def _for_each_head(visible: np.ndarray) -> np.ndarray:
+    return visible if visible.ndim == 4 else visible[:, None]
+
+
+def statistics(
+    operands: dict[str, Any],
+    visible: np.ndarray,
+    scale: float | None = None,
+    soft_cap: float | None = None,
+) -> tuple[np.ndarray, np.ndarray]:
+    """The log-sum-exp, ``[batch, q_length, heads]``, and each head's largest logit."""
+    given = _in_float32(operands)
+    logits = np.where(_for_each_head(visible), _logits(given, scale, soft_cap)[0], -np.inf)
+    lse = np.logaddexp.reduce(logits.astype(np.float64), axis=3).swapaxes(1, 2)
+    lse = np.where(lse == -np.inf, lse, np.logaddexp(lse, given.get("sinks", -np.inf)))
+    return lse, logits.max(axis=(0, 2, 3))
+
+
 def attention(
-    operands: dict[str, Any], visible: np.ndarray, d_output: Any, scale: float | None = None
+    operands: dict[str, Any],
+    visible: np.ndarray,
+    d_output: Any,
+    scale: float | None = None,
+    soft_cap: float | None = None,
 ) -> dict[str, np.ndarray]:
     """The ``"output"``, and under each operand's name its gradient, all in float32.
 
     `operands` has ``"query"``, ``"key"`` and ``"value"``, and may have ``"bias"`` and ``"sinks"``.
+    `visible` is ``[batch, q_length, kv_length]``, or has an axis for the heads after the batch.
     """
-    given = {name: np.asarray(array).astype(np.float32) for name, array in operands.items()}
+    given = _in_float32(operands)
     heads, kv_heads = given["query"].shape[2], given["key"].shape[2]
     query, d_output = (
         np.asarray(x).astype(np.float32).swapaxes(1, 2) for x in (given["query"], d_output)
     )
     key, value = (given[x].repeat(heads // kv_heads, 2).swapaxes(1, 2) for x in ("key", "value"))
-    scale = query.shape[3] ** -0.5 if scale is None else scale
 
-    logits = query @ key.swapaxes(2, 3) * scale + given.get("bias", 0)
-    logits = np.where(visible[:, None], logits, -np.inf)
+    logits, slope = _logits(given, scale, soft_cap)
+    logits = np.where(_for_each_head(visible), logits, -np.inf)
     sinks = given.get("sinks", np.full(heads, -np.inf, np.float32))[:, None, None]
     peak = np.maximum(logits.max(axis=3, keepdims=True), sinks)
     peak[np.isinf(peak)] = 0
@@ -81,8 +121,8 @@ def attention(
 
     results = {
         "output": (weights @ value).swapaxes(1, 2),
-        "query": (d_logits @ key * scale).swapaxes(1, 2),
-        "key": shared(d_logits.swapaxes(2, 3) @ query * scale),
+        "query": (d_logits * slope @ key).swapaxes(1, 2),
+        "key": shared((d_logits * slope).swapaxes(2, 3) @ query),
         "value": shared(weights.swapaxes(2, 3) @ d_output),
     }
     if "bias" in given:

@@ -4,10 +4,10 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from te_compat import UnsupportedError, fused_attention, segment_descriptor
-from te_compat._src.te import loading, signatures
+from te_compat import UnsupportedError, fused_attention
+from te_compat._src.te import shard, signatures
 from te_compat._src.testing import native
-from tests import checks, gaps, raw_te
+from tests import checks, raw_te
 from tests.checks import Shape
 from tests.environment import current
 
@@ -31,19 +31,30 @@ def refused(feature, **arguments):
     return error
 
 
-def test_dtypes_and_head_sizes_that_no_kernel_has():
+def test_what_no_kernel_has():
     assert "bfloat16" in refused("float32", shape=dict(dtype="float32")).needs
-    assert "12/12" in refused("head size", shape=dict(qk_dim=12)).found
+    assert "520/520" in refused("head size", shape=dict(qk_dim=520), backward=True).found
+    refused("logits_soft_cap", logits_soft_cap=30)
 
 
-@pytest.mark.modelled
-def test_bias_with_dropout_and_few_queries():
-    def call():
-        options = dict(dropout_rate=0.1, dropout_key=jax.random.key(0))
-        return trace(dict(extras={"bias": (8, 8)}), None, backward=True, **options)
+def test_a_tuple_takes_the_first_implementation_that_serves(caplog):
+    caplog.set_level("INFO", "te_compat")
+    operands, _ = Shape(batch=2, q_length=8).draw()
+    for cap in None, 30:
+        attend = checks.attention(("te", "xla"), logits_soft_cap=cap)
+        text = jax.jit(attend).lower(operands, jnp.asarray(IDS)).compile().as_text()
+        assert ("te_fused_attn" in text) == (cap is None and checks.has_backward("te"))
+    assert len(caplog.messages) == 2
+    assert 'on "xla", because "te" does not support logits_soft_cap' in caplog.messages[1]
 
-    if not gaps.refusal("te", "bias dropout ragged backward", call):
-        assert call()["bias"].shape == (8, 8)
+
+def test_a_bug_of_ours_is_not_blamed_on_the_gpu(monkeypatch):
+    def fail(*arguments):
+        raise ValueError("our own bug")
+
+    monkeypatch.setattr(shard, "_with_both_sides", fail)
+    with pytest.raises(ValueError, match=r"^our own bug"):
+        trace(scale=0.123)
 
 
 def test_a_window_wider_than_the_row_is_no_window():
@@ -59,37 +70,6 @@ def test_a_new_required_argument_is_named():
 
 
 @pytest.mark.modelled
-def test_an_a100_runs_unpacked_input_alone(machine):
-    machine.compute_capability = 80
-    assert "Hopper" in refused("packed input").needs
-    assert trace(segments=None, backward=True)["query"].shape == (2, 8, 4, 64)
-    lengths = jnp.array([3, 8])
-    padded = segment_descriptor(IDS)
-    padded = jax.tree.structure(padded).unflatten([lengths] * 2 + [jnp.zeros(0)] * 6)
-    assert trace(segments=padded, backward=True)["query"].shape == (2, 8, 4, 64)
-
-
-@pytest.mark.modelled
-def test_packed_input_needs_cudnn_9_3(machine):
-    machine.cudnn = (9, 2, 1)
-    assert "cuDNN 9.2.1" in refused("packed input").found
-
-
-@pytest.mark.modelled
-def test_faults_of_cudnn_9_19_spare_the_forward_pass(machine, monkeypatch):
-    machine.cudnn = (9, 19, 0)
-    monkeypatch.setattr(current, "cudnn", machine.cudnn)
-    for uses, extras in ("packed", {}), ("packed sinks", {"sinks": (4,)}):
-        for backward in False, True:
-
-            def call(extras=extras, backward=backward):
-                return trace(dict(extras=extras), backward=backward)
-
-            if not gaps.refusal("te", uses + " backward" * backward, call):
-                assert call()["output"].shape == (2, 8, 4, 64)
-
-
-@pytest.mark.modelled
 def test_what_cudnn_raises_while_planning_becomes_a_refusal(machine, monkeypatch):
     def fail(*arguments):
         raise RuntimeError("No valid execution plans built")
@@ -97,21 +77,6 @@ def test_what_cudnn_raises_while_planning_becomes_a_refusal(machine, monkeypatch
     monkeypatch.setattr(native.module, "get_fused_attn_bwd_workspace_sizes", fail)
     error = refused("this fused attention call", backward=True)
     assert "No valid execution plans" in error.found
-
-
-@pytest.mark.modelled
-def test_the_limits_of_ck(machine, monkeypatch, request):
-    """NVIDIA's Python under ROCm's flag. The limits are those that CK's source states."""
-    from te_compat import detect
-
-    monkeypatch.setattr("transformer_engine.common.te_rocm_build", True, raising=False)
-    monkeypatch.setattr(loading.module("cpp_extensions.misc"), "get_cudnn_version", None)
-    detect.cache_clear()
-    request.addfinalizer(detect.cache_clear)
-    assert "cuDNN" not in refused("sinks on ROCm", shape=dict(extras={"sinks": (4,)})).found
-    refused("on ROCm", shape=dict(kv_length=16), segments=None, local_window_size=2)
-    refused("bias", shape=dict(extras={"bias": (8, 8)}))
-    assert trace(backward=True)["query"].shape == (2, 8, 4, 64)
 
 
 def test_the_guard_is_never_set_nor_read(monkeypatch):

@@ -7,16 +7,6 @@ from te_compat.errors import ArgumentError, UnsupportedError
 
 
 def check_context_parallel(parallel: ContextParallel, operands: Operands) -> None:
-    q_length, kv_length = operands.query.shape[1], operands.key.shape[1]
-    extras = {"bias": operands.bias, "sinks": operands.sinks, "dropout": operands.seed}
-    unfit = [name for name, array in extras.items() if array is not None]
-    if unfit := unfit + ["cross-attention"] * (q_length != kv_length):
-        raise UnsupportedError(
-            feature=f"context parallelism with {' and '.join(unfit)}",
-            needs="self-attention without bias, sinks or dropout",
-            found=f"{parallel}, lengths {q_length}/{kv_length}",
-            mend="Leave that out, or restore the operands' order and leave out context_parallel.",
-        )
     if meshes.is_mapped_over(parallel.axis):
         raise UnsupportedError(
             feature="context parallelism inside a shard_map over its axis",
@@ -24,7 +14,8 @@ def check_context_parallel(parallel: ContextParallel, operands: Operands) -> Non
             found=f"{parallel}, with arrays already cut along {parallel.axis!r}",
             mend="Make the call outside the shard_map.",
         )
-    parallel._order.chunk_size(q_length)
+    for array in operands.query, operands.key:
+        parallel._order.chunk_size(array.shape[1])
     mesh = meshes.mesh_of(operands.query)
     if mesh is not None and mesh.shape.get(parallel.axis) != parallel.size:
         raise ArgumentError(

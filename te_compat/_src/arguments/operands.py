@@ -13,13 +13,24 @@ _RAW_KEYS = {(2,): "threefry2x32", (4,): "rbg"}
 
 
 def read_operands(
-    query: Any, key: Any, value: Any, bias: Any, sinks: Any, dropout_key: Any, dropout_rate: float
+    query: Any,
+    key: Any,
+    value: Any,
+    *,
+    bias: Any,
+    mask: Any,
+    sinks: Any,
+    dropout_key: Any,
+    dropout_rate: float,
 ) -> Operands:
     query, key, value = _floats("query", query), _floats("key", key), _floats("value", value)
     _check_qkv(query, key, value)
     batch, q_length, heads, _ = query.shape
+    logits = batch, heads, q_length, key.shape[1]
     if bias is not None:
-        bias = _read_bias(bias, (batch, heads, q_length, key.shape[1]))
+        bias = _like_logits("bias", _floats("bias", bias, "Pass a bool mask as mask."), logits)
+    if mask is not None:
+        mask = _like_logits("mask", _bools(mask), logits)
     if sinks is not None:
         sinks = _floats("sinks", sinks)
         if sinks.shape != (heads,):
@@ -34,17 +45,38 @@ def read_operands(
             "To evaluate without dropout, pass dropout_rate=0."
         )
     seed = jax.random.bits(dropout_key, (2,), jnp.uint32) if dropout_rate else None
-    return Operands(query, key, value, bias, sinks, seed)
+    return Operands(query, key, value, bias, sinks, seed, mask)
 
 
-def _floats(name: str, value: Any) -> jax.Array:
+def _array(name: str, value: Any) -> jax.Array:
     try:
         array = jnp.asarray(value)
     except (TypeError, ValueError) as error:
         raise ArgumentTypeError(f"{name} must be an array, not {type(value).__name__}.") from error
-    if not jnp.issubdtype(array.dtype, jnp.floating):
-        raise ArgumentTypeError(f"{name} must have a float dtype, not {array.dtype}.")
+    if not all(isinstance(size, int) for size in array.shape):
+        raise ArgumentError(
+            f"{name} has the symbolic shape {array.shape}, but attention is built for fixed sizes. "
+            "Export one program for each shape."
+        )
     return array
+
+
+def _floats(name: str, value: Any, suggestion: str = "Cast it with astype.") -> jax.Array:
+    array = _array(name, value)
+    if not jnp.issubdtype(array.dtype, jnp.floating):
+        raise ArgumentTypeError(f"{name} must have a float dtype, not {array.dtype}. {suggestion}")
+    return array
+
+
+def _bools(value: Any) -> jax.Array:
+    mask = _array("mask", value)
+    if mask.dtype != bool:
+        raise ArgumentTypeError(
+            f"mask must be bool, with True where a key is seen, not {mask.dtype}. Write mask != 0 "
+            "for a mask of ones and zeros, and pass an additive mask as bias. As flax's "
+            "attention_fn, use te_compat.flax.attention_fn."
+        )
+    return mask
 
 
 def _check_qkv(query: jax.Array, key: jax.Array, value: jax.Array) -> None:
@@ -52,7 +84,7 @@ def _check_qkv(query: jax.Array, key: jax.Array, value: jax.Array) -> None:
     if any(array.ndim != 4 or 0 in array.shape for array in (query, key, value)):
         raise ArgumentError(
             "query, key and value must be [batch, length, heads, head_dim] with no empty axis. "
-            f"{found} Add a batch axis with x[None]; map over further axes with jax.vmap."
+            f"{found} All three may leave out the batch. Map over further axes with jax.vmap."
         )
     rules = {
         "query and key must have the same batch": query.shape[0] == key.shape[0],
@@ -71,15 +103,15 @@ def _check_qkv(query: jax.Array, key: jax.Array, value: jax.Array) -> None:
         )
 
 
-def _read_bias(value: Any, logits: tuple[int, ...]) -> jax.Array:
-    bias = _floats("bias", value)
-    shape = (1,) * (4 - bias.ndim) + bias.shape
-    if bias.ndim > 4 or any(n not in (1, full) for n, full in zip(shape, logits, strict=True)):
+def _like_logits(name: str, array: jax.Array, logits: tuple[int, ...]) -> jax.Array:
+    shape = (1,) * (4 - array.ndim) + array.shape
+    if array.ndim > 4 or any(n not in (1, full) for n, full in zip(shape, logits, strict=True)):
+        hint = " Add the axis of the heads with [:, None]." * (array.ndim == 3)
         raise ArgumentError(
-            f"bias must broadcast to [batch, heads, q_length, kv_length] = {logits}, "
-            f"but has shape {bias.shape}."
+            f"{name} must broadcast to [batch, heads, q_length, kv_length] = {logits}, "
+            f"but has shape {array.shape}.{hint}"
         )
-    return bias.reshape(shape)
+    return array.reshape(shape)
 
 
 def _read_key(key: Any) -> jax.Array:

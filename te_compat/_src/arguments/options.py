@@ -2,9 +2,12 @@
 
 from typing import Any
 
+import jax
+import jax.numpy as jnp
+
 from te_compat._src.arguments import scalars
 from te_compat._src.call import Operands, Options
-from te_compat.errors import ArgumentError
+from te_compat.errors import ArgumentError, ArgumentTypeError
 
 
 def read_dropout_rate(value: Any) -> float:
@@ -21,6 +24,9 @@ def read_options(
     causal_alignment: Any,
     local_window_size: Any,
     scale: Any,
+    logits_soft_cap: Any,
+    return_residual: Any,
+    return_max_logit: Any,
     dropout_rate: float,
     checkpoint_name: str,
     aligned: bool,
@@ -42,7 +48,30 @@ def read_options(
         scale=operands.query.shape[3] ** -0.5 if scale is None else scalars.real("scale", scale),
         dropout_rate=dropout_rate,
         checkpoint_name=checkpoint_name,
+        soft_cap=_read_soft_cap(logits_soft_cap),
+        returns_lse=scalars.flag("return_residual", return_residual),
+        returns_max_logit=scalars.flag("return_max_logit", return_max_logit),
     )
+
+
+def with_traced_scale(operands: Operands, scale: jax.Array) -> Operands:
+    """Move a traced scale into the query, as a multiple of the default scale.
+
+    So the usual ``1 / sqrt(head_dim)`` rounds nothing, and a learned scale has a gradient.
+    """
+    query = operands.query
+    if scale.ndim or scale.dtype.kind in "bc":
+        raise ArgumentTypeError(f"scale must be a number, not {scale.dtype}{list(scale.shape)}.")
+    dtype = jnp.float64 if query.dtype == jnp.float64 else jnp.float32
+    factor = scale.astype(dtype) * query.shape[3] ** 0.5
+    return operands._replace(query=(query.astype(dtype) * factor).astype(query.dtype))
+
+
+def _read_soft_cap(value: Any) -> float | None:
+    cap = None if value is None else scalars.real("logits_soft_cap", value)
+    if cap is not None and cap <= 0:
+        raise ArgumentError(f"logits_soft_cap must be positive, not {cap}. Pass None for no cap.")
+    return cap
 
 
 def _read_window(window: Any) -> list[int | None]:

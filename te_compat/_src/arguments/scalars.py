@@ -18,6 +18,8 @@ def _scalar(name: str, value: Any, kinds: str, wanted: str) -> Any:
         ) from error
     except ValueError:
         array = np.empty(0)
+    if "float" in array.dtype.name:  # NumPy does not know bfloat16 as a float.
+        array = array.astype(np.float64)
     if array.ndim or array.dtype.kind not in kinds:
         raise ArgumentTypeError(f"{name} must be {wanted}, not {value!r}.")
     return array.item()
@@ -48,4 +50,11 @@ def choice(name: str, value: Any, *allowed: str) -> str:
 
 
 def segment_limit(value: Any) -> int | None:
-    return None if value is None else integer("max_segments_per_seq", value, least=1)
+    if value is None:
+        return None
+    limit = integer("max_segments_per_seq", value)
+    if limit < 1:
+        raise ArgumentError(
+            f"max_segments_per_seq must be 1 or more, not {limit}. Pass None for no limit."
+        )
+    return min(limit, np.iinfo(np.int32).max)

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.custom_batching import custom_vmap
 
+from te_compat._src.jax_ext.flags import standard_flags
 from te_compat._src.jax_ext.partitioning import In, MeshAxes, OnShard, Out, partitioned
 
 
@@ -18,10 +19,12 @@ def run(on_shard: OnShard[In, Out], arrays: In, *, rows_are_independent: bool) -
     """
 
     @custom_vmap
+    @standard_flags()
     def call(arrays: In) -> Out:
         return partitioned(on_shard, arrays)
 
     @call.def_vmap
+    @standard_flags()
     def call_mapped(size: int, batched: Any, arrays: In) -> tuple[Out, Any]:
         def broadcast(array: jax.Array, is_mapped: bool) -> jax.Array:
             return array if is_mapped else jnp.broadcast_to(array, (size, *array.shape))

@@ -1,7 +1,10 @@
 """Finding the caller's mesh, hiding it, and working under its explicit and manual axes."""
 
 import contextlib
+import math
+import re
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import jax
@@ -10,6 +13,8 @@ from jax.sharding import NamedSharding, PartitionSpec
 from te_compat._src.jax_ext.versions import find
 
 Tree = TypeVar("Tree")
+
+_BATCH_AXIS = re.compile("data|batch|dp|replica|expert|stage")
 
 _typeof = find("jax:typeof")
 _auto_axes = find("jax.sharding:auto_axes", "jax.experimental.shard:auto_axes")
@@ -30,6 +35,24 @@ def mesh_of(array: Any) -> Any:
     if _thread_resources is not None:
         meshes.append(_thread_resources.env.physical_mesh)
     return next((mesh for mesh in meshes if getattr(mesh, "axis_names", ())), None)
+
+
+def automatic_axes(array: Any) -> dict[str, int]:
+    """The sizes of the visible mesh's axes, except those that a ``shard_map`` has cut already."""
+    mesh = mesh_of(array)
+    sizes = {} if mesh is None else dict(mesh.shape)
+    return {axis: size for axis, size in sizes.items() if not is_mapped_over(axis)}
+
+
+def head_shards(query: Any, context_axis: str) -> int:
+    """Into how many shards the heads are probably cut. A wrong guess costs only time.
+
+    Under ``jit`` an array does not show how automatic axes shard it, so their names must tell.
+    """
+    if isinstance(query, jax.Array) and not isinstance(query, jax.core.Tracer):
+        return query.shape[2] // query.sharding.shard_shape(query.shape)[2]
+    others = {axis: size for axis, size in automatic_axes(query).items() if axis != context_axis}
+    return math.prod(size for axis, size in others.items() if not _BATCH_AXIS.search(str(axis)))
 
 
 def is_mapped_over(axis: str) -> bool:
@@ -74,11 +97,19 @@ def vary_together(tree: Tree) -> Tree:
     return jax.tree.map(cast, tree)
 
 
+@dataclass(frozen=True)
+class Axes:
+    """For `with_auto_axes`: a result that is sharded like these axes of `array`."""
+
+    array: Any
+    axes: slice
+
+
 def with_auto_axes(function: Callable[[Tree], Any], tree: Tree, *, like: Any) -> Any:
     """``function(tree)``, leaving explicit mesh axes to the compiler while it runs.
 
-    `like` has an array for each result, whose sharding that result takes. Leaves of `tree` that
-    are not JAX arrays reach `function` untouched.
+    `like` has an array or an `Axes` for each result, whose sharding that result takes. Leaves of
+    `tree` that are not JAX arrays reach `function` untouched.
     """
     if _auto_axes is None or _typeof is None:
         return function(tree)
@@ -94,9 +125,10 @@ def with_auto_axes(function: Callable[[Tree], Any], tree: Tree, *, like: Any) ->
     def rebuilt(arrays: dict[int, Any]) -> Any:
         return function(jax.tree.unflatten(structure, (dict(enumerate(leaves)) | arrays).values()))
 
-    def sharding(array: Any) -> NamedSharding:
-        spec = _typeof(array).sharding.spec if isinstance(array, jax.Array) else PartitionSpec()
-        return NamedSharding(mesh, spec)
+    def sharding(model: Any) -> NamedSharding:
+        array, axes = (model.array, model.axes) if isinstance(model, Axes) else (model, slice(None))
+        spec = tuple(_typeof(array).sharding.spec) if isinstance(array, jax.Array) else ()
+        return NamedSharding(mesh, PartitionSpec(*spec[axes]))
 
     shardings = jax.tree.map(sharding, like)
     return _auto_axes(rebuilt, axes=mesh.explicit_axes, out_sharding=shardings)(arrays)

@@ -5,8 +5,9 @@ Arrays come as pytrees. Each has a string of labels, one for each axis, such as
 axis labelled ``_`` is never sharded.
 """
 
+import contextlib
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -15,6 +16,8 @@ import numpy as np
 from jax.experimental.custom_partitioning import custom_partitioning
 
 from te_compat._src.jax_ext import meshes
+from te_compat._src.jax_ext.flags import standard_flags
+from te_compat._src.jax_ext.isolation import isolated
 from te_compat._src.jax_ext.placement import (
     HEADS,
     KV_HEADS,
@@ -68,16 +71,16 @@ def partitioned(on_shard: OnShard[In, Out], arrays: In) -> Out:
     def partition(_mesh: Any, shapes: Any, _results: Any) -> Any:
         placement = place(shapes, in_labels)
 
-        def shard(*values: jax.Array) -> list[jax.Array]:
-            with meshes.no_abstract_mesh():  # The compiler calls this inside the caller's context.
-                parts = on_shard.function(
-                    jax.tree.unflatten(structure, values), placement.over(RANKS)
-                )
+        def shard(values: Sequence[jax.Array]) -> list[jax.Array]:
+            parts = on_shard.function(jax.tree.unflatten(structure, values), placement.over(RANKS))
             pairs = zip(jax.tree.leaves(parts), out_labels, strict=True)
             return [_sum(part, placement.missing_from(labels)) for part, labels in pairs]
 
+        def lowered(*values: jax.Array) -> list[jax.Array]:
+            return isolated(_on_one_device, shard, values)
+
         outputs = list(map(placement.sharding, out_labels))
-        return placement.mesh, shard, outputs, tuple(map(placement.sharding, in_labels))
+        return placement.mesh, lowered, outputs, tuple(map(placement.sharding, in_labels))
 
     call: Any = custom_partitioning(whole)
     shardy = {}
@@ -88,6 +91,14 @@ def partitioned(on_shard: OnShard[In, Out], arrays: In) -> Out:
     )
     results = call(*operands)
     return out_structure[0].unflatten(results)
+
+
+@contextlib.contextmanager
+def _on_one_device() -> Iterator[None]:
+    """The compiler asks for a shard's program inside the caller's context. Under an explicit mesh
+    JAX would put sharding annotations into a sum's reducer, on which XLA aborts."""
+    with meshes.no_abstract_mesh(), standard_flags():
+        yield
 
 
 def _sum(part: jax.Array, over: MeshAxes) -> jax.Array:

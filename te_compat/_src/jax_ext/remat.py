@@ -1,6 +1,6 @@
 """Keeping a value through ``jax.checkpoint``, whatever its policy.
 
-This writes to one of JAX's internal tables, so it happens on first use and not on import.
+This writes to JAX's internal tables, so it happens on first use and not on import.
 """
 
 import functools
@@ -8,12 +8,21 @@ from typing import Any
 
 import jax
 
+from te_compat._src.jax_ext.versions import find
+
 
 def _split_for_remat(policy: Any, unknown: Any, instantiated: Any, equation: Any) -> Any:
     """Stage the equation with the first pass alone, which makes its result a residual."""
     if any(unknown):
         return None, equation, [True], [True], []
     return equation, None, [False], [False], []
+
+
+def _split_for_remat3(trace: Any, array: jax.Array) -> Any:
+    """With ``jax_remat3``: the second pass ignores its own value, and takes that of the first."""
+    if jax.__version_info__ < (0, 12):
+        return array, lambda _: array
+    return array, array, lambda kept, _: kept
 
 
 @functools.cache
@@ -27,6 +36,8 @@ def _primitive() -> Any:
     mlir.register_lowering(primitive, lambda context, value: [value])
     batching.defvectorized(primitive)
     partial_eval.partial_eval_jaxpr_custom_rules[primitive] = _split_for_remat
+    if (rules := find("jax._src.interpreters.remat:rules")) is not None:
+        rules[primitive] = _split_for_remat3
     return primitive
 
 

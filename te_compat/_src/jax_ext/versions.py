@@ -21,11 +21,11 @@ enable_x64 = find("jax:enable_x64", "jax.experimental:enable_x64")
 
 
 @custom_vmap
-def barrier(array: jax.Array) -> jax.Array:
+def barrier(arrays: Any) -> Any:
     """``lax.optimization_barrier``, for which JAX 0.4 has no ``vmap`` rule."""
-    return jax.lax.optimization_barrier(array)
+    return jax.lax.optimization_barrier(arrays)
 
 
 @barrier.def_vmap
-def _barrier_for_all(size: int, batched: Any, array: jax.Array) -> tuple[jax.Array, bool]:
-    return barrier(array), batched[0]
+def _barrier_for_all(size: int, batched: Any, arrays: Any) -> tuple[Any, Any]:
+    return barrier(arrays), batched[0]

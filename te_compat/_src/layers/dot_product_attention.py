@@ -1,6 +1,7 @@
 """TransformerEngine's ``DotProductAttention`` over `fused_attention`. Needs the ``flax`` extra."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -9,12 +10,12 @@ import numpy as np
 
 from te_compat._src.arguments import scalars
 from te_compat._src.arguments.read import read_call
-from te_compat._src.attention import attend
-from te_compat._src.context_parallel import ContextParallel
-from te_compat._src.jax_ext import meshes
+from te_compat._src.call import Call, Results
+from te_compat._src.context_parallel import ContextParallel, _read_context_parallel
+from te_compat._src.dispatch import attend
+from te_compat._src.jax_ext.flags import standard_flags
 from te_compat._src.layers import te_fields
-from te_compat._src.segments import masks
-from te_compat._src.segments.arrays import on_host
+from te_compat._src.layers.dense_masks import attend_masked
 from te_compat.errors import ArgumentError, SegmentError, UnsupportedError
 
 try:
@@ -56,7 +57,8 @@ class DotProductAttention(nn.Module):
         window_size: ``(left, right)``, with -1 for no bound. ``(w, 0)`` sees ``w + 1`` keys.
         max_segments_per_seq: None, the default, allows any number. TE's default is 1.
         softmax_type: ``"vanilla"``, ``"off_by_one"`` or ``"learnable"``.
-        score_mod, score_mod_bprop, return_max_logit: Raise `UnsupportedError`.
+        score_mod, score_mod_bprop: Raise `UnsupportedError`.
+        return_max_logit: The call returns ``(output, max_logit)``, with ``float32[heads]``.
         context_parallel: In place of TE's three fields for it; needs no mesh in context.
         implementation: As for `fused_attention`.
     """
@@ -84,7 +86,7 @@ class DotProductAttention(nn.Module):
     score_mod_bprop: Callable[..., Any] | None = None
     return_max_logit: bool = False
     context_parallel: ContextParallel | None = None
-    implementation: str | None = None
+    implementation: str | tuple[str, ...] | None = None
 
     @nn.compact
     def __call__(
@@ -99,41 +101,63 @@ class DotProductAttention(nn.Module):
         mask: Any = None,
         score_mod_tensors: Any = None,
         score_mod_bprop_tensors: Any = None,
-    ) -> jax.Array:
+    ) -> Any:
         """Attend. `sequence_descriptor`, formerly `mask`, is a descriptor, a dense mask in which
         true hides a key, or whatever else `fused_attention` takes as segments."""
-        self._refuse_unsupported(score_mod_tensors, score_mod_bprop_tensors)
+        self._refuse_score_mod(score_mod_tensors, score_mod_bprop_tensors)
         if mask is not None and sequence_descriptor is not None:
             raise ArgumentError("mask is the old name of sequence_descriptor. Pass one of them.")
         segments = sequence_descriptor if mask is None else mask
         layout = te_fields.layout(self.qkv_layout)
-        query, key, value = map(self._swapped, te_fields.unpack(layout, query, key, value))
-        options = self._options(query, bias, scalars.flag("deterministic", deterministic))
+        with standard_flags():
+            query, key, value = map(self._swapped, te_fields.unpack(layout, query, key, value))
+            read = self._reader(query, key, value, bias, deterministic)
+            read_parallel = partial(read, context_parallel=self._context_parallel(layout, query))
+            try:
+                output, _, max_logit = self._attend(read_parallel, segments, layout)
+            except (ArgumentError, SegmentError):
+                if not self.is_initializing():
+                    raise
+                # Layers are initialised with stand-ins, which need not fit the segments or the
+                # mesh. Any other mistake is raised again here.
+                read(None)
+                output = jnp.full((*query.shape[:3], value.shape[3]), jnp.nan, query.dtype)
+                max_logit = jnp.full(query.shape[2], jnp.nan, jnp.float32)
+            output = self._swapped(output)
+        return (output, max_logit) if self.return_max_logit else output
+
+    def _attend(self, read: Callable[..., Call], segments: Any, layout: str) -> Results:
+        if hasattr(segments, "shape") and (segments.ndim != 2 or segments.dtype == bool):
+            query, key = read(None).operands[:2]
+            batch, q_length, heads, _ = query.shape
+            allowed = te_fields.allowed_by(segments, batch, heads, q_length, key.shape[1])
+            alignment = te_fields.band(self.attn_mask_type, self.window_size).alignment
+            return attend_masked(read, allowed, alignment == "bottom_right")
         try:
-            options["context_parallel"] = self._context_parallel(layout, query)
-            output = _attend(query, key, value, segments, options)
-        except (ArgumentError, SegmentError):
-            if not self.is_initializing():
+            return attend(read(segments))
+        except UnsupportedError:
+            if layout.startswith("t") or segments is None or self.max_segments_per_seq is not None:
                 raise
-            # Layers are initialised with stand-ins whose segments need not fit, and with no mesh.
-            output = jnp.full((*query.shape[:3], value.shape[3]), jnp.nan, query.dtype)
-        return self._swapped(output)
+        # This GPU cannot serve any number of documents. The layout promises one, as it does to TE.
+        return attend(read(segments, max_segments_per_seq=1))
 
     def _swapped(self, array: Any) -> Any:
         return array.swapaxes(0, 1) if self.transpose_batch_sequence else array
 
-    def _refuse_unsupported(self, *tensors: Any) -> None:
-        modified = any(x is not None for x in (self.score_mod, self.score_mod_bprop, *tensors))
-        if modified or self.return_max_logit:
-            feature = "score_mod" if modified else "return_max_logit"
+    def _refuse_score_mod(self, *tensors: Any) -> None:
+        if any(x is not None for x in (self.score_mod, self.score_mod_bprop, *tensors)):
             raise UnsupportedError(
-                feature=feature,
+                feature="score_mod",
                 needs="TransformerEngine's own layer",
-                found=f"te_compat.flax.DotProductAttention with {feature}",
-                mend="Use TE's layer here, with a descriptor from segment_descriptor.",
+                found="te_compat.flax.DotProductAttention with score_mod",
+                mend="Use TE's layer here. For a soft cap, call fused_attention with "
+                'logits_soft_cap and implementation="xla".',
             )
 
-    def _options(self, query: Any, bias: Any, deterministic: bool) -> dict[str, Any]:
+    def _reader(
+        self, query: Any, key: Any, value: Any, bias: Any, deterministic: Any
+    ) -> Callable[..., Call]:
+        """`read_call` with the fields bound, which leaves it to be given the segments."""
         _, _, heads, size = query.shape
         if self.dtype is not None and np.dtype(self.dtype) != query.dtype:
             raise ArgumentError(
@@ -146,17 +170,27 @@ class DotProductAttention(nn.Module):
                 "releases differ on which gives the scale. Correct head_dim, or pass scale_factor."
             )
         scale = size**-0.5 if self.scale_factor is None else self.scale_factor
-        rate = 0.0 if deterministic else scalars.real("attention_dropout", self.attention_dropout)
-        return te_fields.mask_options(self.attn_mask_type, self.window_size) | {
-            "max_segments_per_seq": self.max_segments_per_seq,
-            "scale": scale,
-            "bias": te_fields.post_scale_bias(self.attn_bias_type, bias, scale),
-            "sinks": self._sinks(heads),
-            "dropout_rate": rate,
-            "dropout_key": self.make_rng(self.dropout_rng_name) if rate else None,
-            "implementation": self.implementation,
-            "checkpoint_name": self.context_checkpoint_name,
-        }
+        rate = scalars.real("attention_dropout", self.attention_dropout)
+        rate = 0.0 if scalars.flag("deterministic", deterministic) else rate
+        band = te_fields.band(self.attn_mask_type, self.window_size)
+        return partial(
+            read_call,
+            query,
+            key,
+            value,
+            max_segments_per_seq=self.max_segments_per_seq,
+            is_causal=band.is_causal,
+            causal_alignment=band.alignment,
+            local_window_size=band.window,
+            scale=scale,
+            bias=te_fields.post_scale_bias(self.attn_bias_type, bias, scale),
+            sinks=self._sinks(heads),
+            dropout_rate=rate,
+            dropout_key=self.make_rng(self.dropout_rng_name) if rate else None,
+            return_max_logit=self.return_max_logit,
+            implementation=self.implementation,
+            checkpoint_name=self.context_checkpoint_name,
+        )
 
     def _sinks(self, heads: int) -> jax.Array | None:
         kinds = "vanilla", "off_by_one", "learnable"
@@ -168,36 +202,10 @@ class DotProductAttention(nn.Module):
     def _context_parallel(self, layout: str, query: Any) -> ContextParallel | None:
         axis, balanced = self.context_parallel_axis, self.context_parallel_causal_load_balanced
         if self.context_parallel is None:
-            strategy = self.context_parallel_strategy
-            return te_fields.context_parallel(axis, strategy, balanced, layout, query)
+            strategy, is_init = self.context_parallel_strategy, self.is_initializing()
+            return te_fields.context_parallel(axis, strategy, balanced, layout, query, is_init)
         if axis or balanced or self.context_parallel_strategy != "DEFAULT":
             raise ArgumentError(
                 "context_parallel stands in for the other context_parallel fields. Leave them out."
             )
-        return self.context_parallel
-
-
-def _attend(query: Any, key: Any, value: Any, segments: Any, options: dict[str, Any]) -> jax.Array:
-    dense = hasattr(segments, "shape") and (segments.ndim != 2 or segments.dtype == bool)
-    if not dense:
-        return attend(read_call(query, key, value, segments, **options))
-    allowed = te_fields.allowed_by(segments, len(query), query.shape[1], key.shape[1])
-    if on_host(allowed) and allowed.all():
-        return attend(read_call(query, key, value, None, **options))
-    if (parallel := options["context_parallel"]) and parallel.size > 1:
-        raise UnsupportedError(
-            feature="context parallelism with a dense mask",
-            needs="segment ids or a descriptor: a mask does not show in which order it is",
-            found=str(parallel),
-            mend="Pass segment_descriptor(ids, positions) as sequence_descriptor.",
-        )
-
-    def read(allowed: Any) -> Any:
-        left, right = options["local_window_size"]
-        return masks.documents(allowed, left, right, options["causal_alignment"] == "bottom_right")
-
-    ids, bad = meshes.with_auto_axes(read, allowed, like=((0, 0), 0))
-    # The limit is for ids. A mask's padding may well be a second document.
-    options = options | {"max_segments_per_seq": None}
-    output = attend(read_call(query, key, value, ids, **options))
-    return output if on_host(bad) else jnp.where(bad[:, None, None, None], jnp.nan, output)
+        return _read_context_parallel(self.context_parallel)

@@ -1,6 +1,7 @@
 """The options and arrays of TransformerEngine's flax layer, in the terms of `fused_attention`."""
 
-from typing import Any
+import math
+from typing import Any, Literal, NamedTuple
 
 import jax
 import numpy as np
@@ -38,7 +39,13 @@ def word(name: str, value: Any, *allowed: str) -> str:
     return scalars.choice(name, value.lower() if isinstance(value, str) else value, *allowed)
 
 
-def mask_options(attn_mask_type: Any, window_size: Any) -> dict[str, Any]:
+class Band(NamedTuple):
+    is_causal: bool
+    alignment: str
+    window: tuple[int | None, int | None]
+
+
+def band(attn_mask_type: Any, window_size: Any) -> Band:
     """Whether there is padding is for the descriptor to say, whatever the mask type says."""
     causal, alignment = _MASK_TYPES[word("attn_mask_type", attn_mask_type, *_MASK_TYPES)]
     window_size = (-1, -1) if window_size is None else window_size
@@ -48,11 +55,7 @@ def mask_options(attn_mask_type: Any, window_size: Any) -> dict[str, Any]:
         )
     bounds = (scalars.integer("window_size", bound, least=-1) for bound in window_size)
     left, right = (None if bound < 0 else bound for bound in bounds)
-    return {
-        "is_causal": causal,
-        "causal_alignment": alignment,
-        "local_window_size": (left, 0 if causal else right),
-    }
+    return Band(causal, alignment, (left, 0 if causal else right))
 
 
 def layout(qkv_layout: Any) -> str:
@@ -94,30 +97,38 @@ def post_scale_bias(attn_bias_type: Any, bias: Any, scale: float) -> Any:
     return bias * scale if kind == "pre_scale_bias" else bias
 
 
-def allowed_by(mask: Any, batch: int, q_length: int, kv_length: int) -> Array:
-    """``bool[batch, q, kv]`` from a dense mask, in which true or nonzero hides a key."""
+def allowed_by(mask: Any, batch: int, heads: int, q_length: int, kv_length: int) -> Array:
+    """``bool[batch, heads or 1, q, kv]`` from a dense mask, in which nonzero hides a key."""
     mask = as_array("mask", mask)
     if mask.dtype.kind not in "biu":
         raise ArgumentTypeError(
             f"A dense mask must be bool or integer, with true where a key is hidden, not "
-            f"{mask.dtype}. Pass an additive mask as bias."
+            f"{mask.dtype}. For one of flax's masks, in which 1 keeps, pass mask == 0. Pass an "
+            "additive mask as bias."
         )
-    full = (batch, *[1] * (mask.ndim - 3), q_length, kv_length)
-    if mask.ndim < 4 or any(n not in (1, m) for n, m in zip(mask.shape, full, strict=True)):
+    # Further axes after the batch, as in [batch, 1, 1, q, kv], all count as the heads.
+    shape = (*mask.shape[:1], math.prod(mask.shape[1:-2]), *mask.shape[-2:])
+    full = batch, heads, q_length, kv_length
+    if mask.ndim < 4 or any(n not in (1, m) for n, m in zip(shape, full, strict=True)):
         raise ArgumentError(
-            f"A dense mask must broadcast to [batch, 1, q_length, kv_length] = "
-            f"{(batch, 1, q_length, kv_length)}, but has shape {mask.shape}. Pass a mask for each "
-            "head as bias, and segment ids as integers of shape [batch, length]."
+            f"A dense mask must broadcast to [batch, heads, q_length, kv_length] = {full}, and "
+            f"have all four axes, but has shape {mask.shape}. Pass segment ids as integers of "
+            "shape [batch, length]."
         )
-    return namespace(mask).broadcast_to(mask == 0, full).reshape(batch, q_length, kv_length)
+    return namespace(mask).broadcast_to(mask.reshape(shape) == 0, (batch, shape[1], *full[2:]))
+
+
+def strategy(value: Any) -> Literal["ring", "all_gather", "all_to_all"]:
+    names = "default", "all_gather", "allgather", "ring", "all_to_all"
+    name = word("context_parallel_strategy", value, *names)
+    return "ring" if name == "ring" else "all_to_all" if name == "all_to_all" else "all_gather"
 
 
 def context_parallel(
-    axis: str | None, strategy: Any, load_balanced: Any, layout: str, query: Any
+    axis: str | None, strategy_name: Any, load_balanced: Any, layout: str, query: Any, is_init: bool
 ) -> ContextParallel | None:
-    """From TE's three fields. The size is that of the mesh's axis."""
-    names = "default", "all_gather", "allgather", "ring"
-    is_ring = word("context_parallel_strategy", strategy, *names) == "ring"
+    """From TE's three fields. The size is that of the mesh's axis, which ``init`` may lack."""
+    name = strategy(strategy_name)
     mesh = meshes.mesh_of(query)
     if axis and mesh is not None:
         if axis not in mesh.shape:
@@ -128,11 +139,11 @@ def context_parallel(
         return ContextParallel(
             axis,
             mesh.shape[axis],
-            strategy="ring" if is_ring else "all_gather",
+            strategy=name,
             load_balanced=load_balanced,
             layout="thd" if layout.startswith("t") else "bshd",
         )
-    if load_balanced and jax.device_count() > 1:
+    if load_balanced and jax.device_count() > 1 and not is_init:
         # The order of the tokens depends on the size, and TE's guard is never asked.
         raise ArgumentError(
             "context_parallel_causal_load_balanced says that the tokens are reordered, but for how "

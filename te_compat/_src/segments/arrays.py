@@ -19,17 +19,18 @@ def namespace(*arrays: Array) -> Any:
     return np if on_host(*arrays) else sys.modules["jax"].numpy
 
 
+def is_traced(value: Any) -> bool:
+    jax = sys.modules.get("jax")
+    return jax is not None and isinstance(value, jax.core.Tracer)
+
+
 def as_array(name: str, value: Any) -> Array:
     """Bring `value` to the host, unless it is traced or spread over several processes."""
     if jax := sys.modules.get("jax"):
         if isinstance(value, jax.Array):
-            if isinstance(value, jax.core.Tracer):
+            if is_traced(value) or not (value.is_fully_addressable or value.is_fully_replicated):
                 return value
-            if not (value.is_fully_addressable or value.is_fully_replicated):
-                return value
-        elif isinstance(value, list) and any(
-            isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)
-        ):
+        elif isinstance(value, list) and any(map(is_traced, jax.tree.leaves(value))):
             return jax.numpy.asarray(value)
     try:
         return np.asarray(value)

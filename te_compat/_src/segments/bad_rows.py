@@ -42,9 +42,9 @@ def over_limit(count: Array, limit: int | None, side: str) -> list[Fault]:
 
 
 def unequal_sides(*pairs: tuple[Array, Array]) -> Fault:
-    """Context parallelism needs self-attention. With traced sides that shows only at run time."""
+    """A ring or an all-gather needs self-attention, which traced sides show only at run time."""
     return Fault(
         functools.reduce(operator.or_, ((q != kv).any(axis=1) for q, kv in pairs)),
         lambda _: "queries and keys have different documents, under context parallelism",
-        "Leave context_parallel out for cross-attention.",
+        'Cross-attention needs strategy="all_to_all".',
     )

@@ -37,10 +37,14 @@ class Lengths(NamedTuple):
             for q, kv in filter(None, (self.lengths, self.starts))
         )
 
-    def spans(self, limit: int | None, order: Order | None) -> Spans:
+    @property
+    def is_right_padded(self) -> bool:
+        return self.starts is None
+
+    def spans(self, limit: int | None, order: Order | None, same_sides: bool) -> Spans:
         xp = namespace(*self.lengths, *(self.starts or ()))
         starts = self.starts or (xp.zeros_like(self.lengths[0]), xp.zeros_like(self.lengths[1]))
-        faults = [unequal_sides(self.lengths, starts)] if order else []
+        faults = [unequal_sides(self.lengths, starts)] if same_sides else []
         for start, length, row_length, side in zip(
             starts, self.lengths, self.row_lengths, (QUERY_SIDE, KEY_SIDE), strict=True
         ):
@@ -71,6 +75,22 @@ def _misplaced(start: Array, length: Array, row_length: int, side: str) -> Fault
     )
 
 
+def as_int32(name: str, array: Array) -> Array:
+    """A value outside int32 is an error if it is known. If it is traced, it saturates."""
+    if array.dtype.kind not in "iu":
+        raise ArgumentTypeError(f"{name} must hold integers, not {array.dtype}.")
+    if np.can_cast(array.dtype, np.int32):
+        return array.astype(np.int32)
+    int32 = np.iinfo(np.int32)
+    clipped = namespace(array).clip(array, max(int32.min, np.iinfo(array.dtype).min), int32.max)
+    if on_host(array) and (clipped != array).any():
+        raise ArgumentError(
+            f"{name} holds {array[clipped != array][0]}, which is outside int32. Count tokens "
+            "from the start of each row."
+        )
+    return clipped.astype(np.int32)
+
+
 def read_lengths(lengths: Any, offsets: Any, batch: int, q_length: int, kv_length: int) -> Lengths:
     """Read a descriptor's ``seqlens`` and ``seq_offsets`` pairs."""
     q, kv = _read_pair("seqlens", lengths, batch)
@@ -89,15 +109,13 @@ def read_lengths(lengths: Any, offsets: Any, batch: int, q_length: int, kv_lengt
 
 def _read_pair(field: str, pair: Any, batch: int, slots: int | None = None) -> tuple[Array, Array]:
     def read(value: Any) -> Array:
-        array = as_array(f"segments.{field}", value)
-        if array.dtype.kind not in "iu":
-            raise ArgumentTypeError(f"segments.{field} must hold integers, not {array.dtype}.")
+        array = as_int32(f"segments.{field}", as_array(f"segments.{field}", value))
         if array.ndim not in (1, 2) or len(array) != batch or not array.size:
             raise ArgumentError(
                 f"segments.{field} must have shape [{batch}] or [{batch}, documents], "
                 f"not {array.shape}."
             )
-        return array.reshape(batch, -1)[:, :slots].astype(np.int32)
+        return array.reshape(batch, -1)[:, :slots]
 
     q = read(pair[0])
     return q, q if pair[1] is pair[0] else read(pair[1])

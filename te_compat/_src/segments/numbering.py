@@ -5,7 +5,17 @@ import operator
 
 import numpy as np
 
-from te_compat._src.segments.arrays import Array, columns, cumsum, namespace, previous, put, take
+from te_compat._src.segments import tags
+from te_compat._src.segments.arrays import (
+    Array,
+    columns,
+    cumsum,
+    namespace,
+    on_host,
+    previous,
+    put,
+    take,
+)
 from te_compat._src.segments.bad_rows import Fault, find_bad_rows
 from te_compat._src.segments.ids import classify, sort_keys
 from te_compat._src.segments.matching import has_repeats, match
@@ -23,7 +33,7 @@ def renumber(
     unpacked: bool,
     order: Order | None,
 ) -> tuple[list[Array], list[Array]]:
-    """The int32 ids and positions of each side. A traced bad row becomes all padding.
+    """The int32 ids and positions of each side. A traced bad row becomes tagged padding.
 
     With `order` the results are in that order, and so must the arguments be if there are positions.
     """
@@ -71,9 +81,19 @@ def renumber(
             xp.where(number > 0, side.positions(), 0)
             for number, side in zip(numbers, runs, strict=True)
         ]
+    if not on_host(good):
+        places = [
+            xp.where(~good & _marked_tokens(side), tags.BAD_ROW, place)
+            for place, side in zip(places, runs, strict=True)
+        ]
     if order:
         return list(map(order.reorder, numbers)), list(map(order.reorder, places))
     return numbers, places
+
+
+def _marked_tokens(runs: Runs) -> Array:
+    """The tokens that say that a row is bad: its real ones, or all if it has none."""
+    return runs.ids.real | (runs.count == 0)[:, None]
 
 
 def _ranks(runs: list[Runs]) -> tuple[list[Array], list[Array]]:

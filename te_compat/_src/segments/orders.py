@@ -13,16 +13,18 @@ from te_compat.errors import ArgumentError
 
 class Order(NamedTuple):
     kind: Literal["striped", "mirrored", "contiguous"]
-    """Rank r holds every `ranks`-th token from r on; chunk r and the r-th chunk from the end; or
+    """Rank r holds every `ranks`-th stripe from r on; chunk r and the r-th chunk from the end; or
     chunk r alone."""
     ranks: int
+    stripe: int = 1
+    """The tokens in a stripe."""
 
     def chunk_size(self, length: int) -> int:
         chunks = self.ranks * (2 if self.kind == "mirrored" else 1)
-        if length % chunks:
+        if length % (chunks * self.stripe):
             raise ArgumentError(
                 f"Context parallelism over {self.ranks} devices needs a length that is a multiple "
-                f"of {chunks}, not {length}. Pad the rows."
+                f"of {chunks * self.stripe}, not {length}. Pad the rows."
             )
         return length // chunks
 
@@ -33,6 +35,10 @@ class Order(NamedTuple):
 
     def tokens_before(self, rank: Array, position: Array, length: int) -> Array:
         """How many of the rank's tokens stand before `position` in the original row."""
+        if self.kind == "striped" and self.stripe > 1:
+            rounds, rest = divmod(position, self.ranks * self.stripe)
+            clip = namespace(rank, position).clip
+            return rounds * self.stripe + clip(rest - rank * self.stripe, 0, self.stripe)
         if self.kind == "striped":
             return (position - rank + self.ranks - 1) // self.ranks
         xp, size = namespace(rank, position), self.chunk_size(length)
@@ -44,13 +50,21 @@ class Order(NamedTuple):
     def restore(self, array: Array, axis: int = 1) -> Array:
         return self._permute(array, axis, inverse=True)
 
+    def restore_logits(self, array: Array | None) -> Array | None:
+        """Restore both token axes of a bias or a mask, unless they are broadcast."""
+        for axis in 2, 3:
+            if array is not None and array.shape[axis] > 1:
+                array = self.restore(array, axis)
+        return array
+
     def _permute(self, array: Array, axis: int, inverse: bool) -> Array:
         shape, size = array.shape, self.chunk_size(array.shape[axis])
         if self.kind == "contiguous":
             return array
         if self.kind == "striped":
-            split = (self.ranks, size) if inverse else (size, self.ranks)
-            array = array.reshape(*shape[:axis], *split, *shape[axis + 1 :])
+            rounds = size // self.stripe
+            split = (self.ranks, rounds) if inverse else (rounds, self.ranks)
+            array = array.reshape(*shape[:axis], *split, self.stripe, *shape[axis + 1 :])
             return array.swapaxes(axis, axis + 1).reshape(shape)
         xp, last = namespace(array), 2 * self.ranks - 1
         at = xp.arange(last + 1, dtype=np.int32)

@@ -10,12 +10,14 @@ from te_compat._src.segments.runs import Runs
 def in_order(runs: Runs, positions: Array) -> Array:
     """The rows whose positions restart with each run, or count straight along the row.
 
-    A reordered row that splits a document does neither: only one of the pieces starts at 0.
-    The token in column 0 may continue a document from the row before, so it may start anywhere.
+    A reordered row that splits a document does neither: only one of the pieces starts at the
+    first position, which is 0 or 1. The token in column 0 may continue a document from the row
+    before, so it may start anywhere.
     """
     xp, real = namespace(runs.opens, positions), runs.ids.real
     column, positions = columns(positions), positions.astype(np.int32)
-    restarts = ~(runs.opens & (column > 0) & (positions != 0)).any(axis=1)
+    first = xp.where((real & (positions == 0)).any(axis=1), 0, 1)[:, None]
+    restarts = ~(runs.opens & (column > 0) & (positions != first)).any(axis=1)
     shift = positions - column
     straight = ~(real & (shift != take(shift, xp.argmax(real, axis=1)[:, None]))).any(axis=1)
     return restarts | straight
@@ -41,5 +43,6 @@ def misordered(runs: Runs, positions: Array, repeats: Array) -> Fault:
         jumps.any(axis=1) | reordered(runs, positions, repeats).rows,
         lambda _: "its positions show that it is not in the order that context_parallel takes",
         "Count positions along each document first, and then pass ids and positions through "
-        "context_parallel.reorder.",
+        "context_parallel.reorder. If TransformerEngine reordered them, give ContextParallel the "
+        "same size, layout and stripe_size.",
     )

@@ -4,14 +4,15 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from te_compat._src.segments import tags
 from te_compat._src.segments.arrays import Array, as_array, columns, namespace, on_host, take
 from te_compat._src.segments.bad_rows import Fault, find_bad_rows, unequal_sides
 from te_compat._src.segments.ids import classify, read_sides
 from te_compat._src.segments.lengths import Lengths, read_lengths
-from te_compat._src.segments.matching import has_repeats, match
+from te_compat._src.segments.matching import Matching, has_repeats, match
 from te_compat._src.segments.orders import Order
 from te_compat._src.segments.positions import misordered, reordered
-from te_compat._src.segments.runs import Runs, find_runs, slots_for
+from te_compat._src.segments.runs import find_runs, slots_for
 from te_compat._src.segments.spans import Spans
 from te_compat.errors import ArgumentError
 
@@ -25,49 +26,69 @@ class Segments(NamedTuple):
     positions: Array | None = None
     """The query positions, if the ids came in a descriptor."""
     pad_id: int = 0
+    is_right_padded: bool = False
+    """Each row is known to hold one document, which starts at its first token."""
 
     @property
     def is_self_attention(self) -> bool:
         return len(self.sides) == 1
 
-    def spans(self, limit: int | None, order: Order | None) -> Spans:
-        """The spans in the original order. A descriptor comes in `order`, but plain ids do not."""
+    def spans(self, limit: int | None, order: Order | None, same_sides: bool) -> Spans:
+        """The spans in the original order. A descriptor comes in `order`, but plain ids do not.
+
+        With `same_sides`, a row whose queries and keys have different documents is bad.
+        """
         sides, positions = self.sides, self.positions
+        limit = 1 if self.is_right_padded else limit
         if order and positions is not None:
             sides, positions = tuple(map(order.restore, sides)), order.restore(positions)
         runs = [find_runs(ids) for ids in classify(sides, self.pad_id)]
         faults = [fault for side in runs for fault in side.faults(limit)]
         q, kv = runs[0], runs[-1]
-        if q is not kv and not order:
-            return _paired(q, kv, positions, limit, faults)
-
-        extents = q.extents(slots_for(q.count, q.number.shape[1], limit))
-        if q is not kv:
-            faults.append(unequal_sides((q.ids.values, kv.ids.values)))
+        real = q.ids.real
         if positions is not None:
-            check = misordered if order else reordered
-            faults.insert(0, check(q, positions, has_repeats(q, *extents)))
-        return Spans(*extents, *extents).without(find_bad_rows(faults), q.ids.real)
+            real = real | (positions.astype(np.int32) == tags.BAD_ROW)
+            faults.append(_tagged(real & ~q.ids.real))
+        check = misordered if order else reordered
+
+        if q is kv or same_sides:
+            extents = q.extents(slots_for(q.count, q.number.shape[1], limit))
+            spans = Spans(*extents, *extents)
+            if q is not kv:
+                faults.append(unequal_sides((q.ids.values, kv.ids.values)))
+            if positions is not None:
+                faults.insert(0, check(q, positions, has_repeats(q, *extents)))
+            return spans.without(find_bad_rows(faults), real)
+
+        matching = match(q, kv, limit)
+        crossing = np.ones(len(q.count), bool)
+        if positions is not None and q.number.shape == kv.number.shape:
+            # A descriptor always has two sides, so only equal ids show self-attention.
+            crossing = (q.ids.values != kv.ids.values).any(axis=1)
+        if positions is not None:
+            faults.insert(0, check(q, positions, matching.repeated & ~crossing))
+        faults += matching.faults(crossing)
+        return _paired(matching, crossing).without(find_bad_rows(faults), real)
 
 
-def _paired(
-    q: Runs, kv: Runs, positions: Array | None, limit: int | None, faults: list[Fault]
-) -> Spans:
-    xp = namespace(q.number, kv.number)
-    matching = match(q, kv, limit)
-    partner, crossing = matching.partner, np.ones(len(q.count), bool)
-    if positions is not None and q.number.shape == kv.number.shape:
-        # A descriptor always has two sides, so only equal ids show self-attention.
-        crossing = (q.ids.values != kv.ids.values).any(axis=1)
-        partner = xp.where(crossing[:, None], partner, columns(partner))
-        faults = [reordered(q, positions, matching.repeated & ~crossing), *faults]
-    spans = Spans(
+def _tagged(tokens: Array) -> Fault:
+    return Fault(
+        tokens.any(axis=1),
+        lambda _: "segment_descriptor found it bad while its ids were traced",
+        "Call check_segments on the ids for the cause, or set TE_COMPAT_DEBUG=1.",
+    )
+
+
+def _paired(matching: Matching, crossing: Array) -> Spans:
+    """In a row that is not `crossing`, each document is its own partner."""
+    xp = namespace(matching.partner, crossing)
+    partner = xp.where(crossing[:, None], matching.partner, columns(matching.partner))
+    return Spans(
         matching.q_start,
         matching.q_length,
         take(matching.kv_start, partner),
         xp.where(partner >= 0, take(matching.kv_length, partner), 0),
     )
-    return spans.without(find_bad_rows(faults + matching.faults(crossing)), q.ids.real)
 
 
 Source: TypeAlias = Segments | Lengths
@@ -80,8 +101,9 @@ def is_descriptor(value: Any) -> bool:
 def read_source(segments: Any, pad_id: int, batch: int, q_length: int, kv_length: int) -> Source:
     """Check `segments` against the operands' shapes. Concrete arrays come to the host."""
     if not is_descriptor(segments):
+        _refuse_other_arguments(segments, batch, q_length)
         source = Segments(read_sides("segments", segments), pad_id=pad_id)
-    elif pad_id > 0:
+    elif pad_id > 0 and (tags.layout_of(segments) or np.size(segments.segment_ids[0]) == 0):
         raise ArgumentError(
             f"pad_id={pad_id} applies to plain ids; a descriptor pads with 0. "
             "Pass pad_id to segment_descriptor alone."
@@ -89,7 +111,7 @@ def read_source(segments: Any, pad_id: int, batch: int, q_length: int, kv_length
     elif np.size(segments.segment_ids[0]) == 0:
         return read_lengths(segments.seqlens, segments.seq_offsets, batch, q_length, kv_length)
     else:
-        source = _read_descriptor(segments)
+        source = _read_descriptor(segments, pad_id)
 
     found = [side.shape for side in source.sides]
     wanted = [(batch, q_length), (batch, kv_length)]
@@ -102,7 +124,26 @@ def read_source(segments: Any, pad_id: int, batch: int, q_length: int, kv_length
     return source
 
 
-def _read_descriptor(descriptor: Any) -> Segments:
+def _refuse_other_arguments(segments: Any, batch: int, q_length: int) -> None:
+    """Name the things that other attention functions take in this place."""
+    shape, dtype = getattr(segments, "shape", ()), getattr(segments, "dtype", np.dtype(int))
+    is_rows = shape == (batch, q_length)
+    if "float" in str(dtype) and len(shape) >= 2 and not is_rows:
+        found, suggestion = "a bias", "Pass it by name, as bias=."
+    elif str(dtype) == "bool" and len(shape) >= 2 and shape[:-1] != (batch,):
+        found, suggestion = "a mask", "Pass it by name, as mask=."
+    elif len(shape) == 1 and shape != (q_length,):
+        found = "cu_seqlens or lengths"
+        suggestion = "Make ids of them with to_segment_ids, or pass query_seq_lengths."
+    else:
+        return
+    raise ArgumentError(
+        f"segments, the fourth argument, must have shape [batch, length] = {(batch, q_length)}. "
+        f"Found {dtype}{list(shape)}, which looks like {found}. {suggestion}"
+    )
+
+
+def _read_descriptor(descriptor: Any, pad_id: int) -> Segments:
     sides = read_sides("segments.segment_ids", tuple(descriptor.segment_ids))
     positions = as_array("segments.segment_pos", descriptor.segment_pos[0])
     if positions.shape != sides[0].shape:
@@ -111,4 +152,6 @@ def _read_descriptor(descriptor: Any) -> Segments:
             f"{positions.shape}. Give one position a token."
         )
     same = sides[0] is sides[1] or (on_host(*sides) and np.array_equal(*sides))
-    return Segments(sides[:1] if same else sides, positions)
+    layout = tags.layout_of(descriptor)  # If there is one, the ids are renumbered already.
+    pad_id = 0 if layout else pad_id
+    return Segments(sides[:1] if same else sides, positions, pad_id, layout == "bshd")

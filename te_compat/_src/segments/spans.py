@@ -16,6 +16,23 @@ from te_compat._src.segments.arrays import (
 )
 
 
+class RowLengths(NamedTuple):
+    """How many of each row's tokens count, as ``int32[batch]``. None means all."""
+
+    query: Array | None = None
+    key: Array | None = None
+
+    @property
+    def are_given(self) -> bool:
+        return self.query is not None or self.key is not None
+
+    @property
+    def are_equal(self) -> bool:
+        """Whether the two sides are known to be equal at trace time."""
+        query: Array = self.query
+        return query is self.key or (on_host(*self) and bool((query == self.key).all()))
+
+
 class Spans(NamedTuple):
     """Where each document lies, as ``int32[batch, slots]``, in the order of the row.
 
@@ -56,11 +73,35 @@ class Spans(NamedTuple):
         ends = xp.stack([first, last], axis=1) % length
         return spans._replace(nan_tokens=xp.where(bad[:, None], ends, length))
 
+    def cut_to(self, lengths: RowLengths) -> "Spans":
+        """Make padding of the tokens past these lengths."""
+
+        def cut(start: Array, length: Array, end: Array | None) -> Array:
+            if end is None:
+                return length
+            return namespace(start, length, end).minimum(length, end[:, None] - start)
+
+        return self._replace(
+            q_length=cut(self.q_start, self.q_length, lengths.query),
+            kv_length=cut(self.kv_start, self.kv_length, lengths.key),
+        ).only(np.ones((1, 1), bool))
+
+    def covers(self, q_length: int) -> Array:
+        """``bool[batch, q_length]``: the queries that lie in a document."""
+        ends = put(q_length, self.q_start, self.q_start + self.q_length, where=self.q_length > 0)
+        return cummax(ends) > columns(ends)
+
+    def is_nan_token(self, q_length: int) -> Array:
+        """``bool[batch, q_length]``: the queries that mark a bad row."""
+        assert self.nan_tokens is not None
+        tokens = namespace(self.nan_tokens).arange(q_length, dtype=np.int32)
+        return (tokens[None, :, None] == self.nan_tokens[:, None]).any(axis=2)
+
     def key_ranges(
         self, q_length: int, left: int | None, right: int | None, bottom_right: bool
     ) -> tuple[Array, Array]:
         """For each query, the first key that it sees and one past the last; empty at padding."""
-        xp = namespace(self.q_start)
+        xp = namespace(*self[:4])
         slot = cummax(put(q_length, self.q_start, columns(self.q_start), where=self.q_length > 0))
         q_start, queries, first, keys = (take(field, slot) for field in self[:4])
         position = columns(slot) - q_start

@@ -1,32 +1,87 @@
 """The ``"te"`` implementation: make a plan, then run its polyfills around the kernel."""
 
+import contextlib
+import logging
 from functools import partial
 
 import jax
 
-from te_compat._src.call import Call, Operands
-from te_compat._src.segments.spans import Spans, whole_rows
-from te_compat._src.te import differentiation, refusals
-from te_compat._src.te.context.sharding import shard_tokens
-from te_compat._src.te.kernel_call import KernelCall
-from te_compat._src.te.plan import describe, make_plan
+from te_compat._src import all_to_all
+from te_compat._src.all_to_all import Exchange
+from te_compat._src.call import Call, Operands, Options, Results
+from te_compat._src.jax_ext import remat
+from te_compat._src.segments.arrays import is_traced
+from te_compat._src.segments.spans import Spans
+from te_compat._src.te import differentiation, max_logit, refusals
+from te_compat._src.te.describe import describe
+from te_compat._src.te.plan import Plan, make_plan
 from te_compat._src.te.polyfills.base import Attend
+from te_compat._src.xla import attention as xla
+from te_compat.errors import UnsupportedError
+
+_logger = logging.getLogger("te_compat")
 
 
-def attend(call: Call, spans: Spans | None) -> jax.Array:
+def attend(call: Call, spans: Spans | None, *, must_train: bool) -> Results:
+    """With `must_train`, a call without a backward pass is refused now, and not by ``grad``."""
     refusals.require_installation()
-    wanted, operands = describe(call, spans), call.operands
-    if call.context_parallel:
-        operands = shard_tokens(operands, call.context_parallel.axis)
-    if spans is None and wanted.layout != "full":
-        spans = whole_rows(wanted.batch, wanted.q_length, wanted.kv_length)
-    return _run(wanted, operands, spans)
+    exchange, plan = _choose(call, spans)
+    if must_train and plan.backward_refusal:
+        raise plan.backward_refusal.error()
+    operands, parallel, route = call.operands, call.context_parallel, str(plan)
+    if exchange:
+        route = f"an all-to-all over {exchange.ranks} ranks around {route}"
+    if parallel:
+        operands = all_to_all.shard_tokens(operands, parallel.axis)
+    # Spans are small. If remat keeps them, JAX can move their computation out of a scan.
+    spans = jax.tree.map(lambda x: remat.saved(x) if is_traced(x) else x, spans)
+
+    peak_plan = None
+    if call.options.returns_max_logit and operands.bias is None:
+        peak_plan = make_plan(max_logit.sharpened(describe(call, spans, exchange)))
+        route += "; one more forward pass finds the largest logit"
+    elif call.options.returns_max_logit:
+        route += '; a forward pass of "xla" finds the largest logit, because there is a bias'
+    results = _run(operands, spans, call.options, exchange, plan, peak_plan)
+    _logger.info('Attention over %s runs on "te": %s.', operands.query.shape, route)
+    return results
 
 
-@partial(jax.jit, static_argnums=0)
-def _run(wanted: KernelCall, operands: Operands, spans: Spans | None) -> jax.Array:
-    plan = make_plan(wanted)
-    attend: Attend = partial(differentiation.attend, plan.kernel, plan.backward_refusal)
-    for polyfill, call in reversed(plan.polyfills):
+def _choose(call: Call, spans: Spans | None) -> tuple[Exchange | None, Plan]:
+    parallel = call.context_parallel
+    if parallel is None or parallel._runs_in_steps:
+        return None, make_plan(describe(call, spans, None))
+    exchange = all_to_all.plan(parallel, call.operands, may_use_ring=True)
+    if exchange.ring:
+        with contextlib.suppress(UnsupportedError):  # What a ring cannot take, spare heads can.
+            return exchange, make_plan(describe(call, spans, exchange))
+        exchange = all_to_all.plan(parallel, call.operands, may_use_ring=False)
+    return exchange, make_plan(describe(call, spans, exchange))
+
+
+@partial(jax.jit, static_argnums=(2, 3, 4, 5))
+def _run(
+    operands: Operands,
+    spans: Spans | None,
+    options: Options,
+    exchange: Exchange | None,
+    plan: Plan,
+    peak_plan: Plan | None,
+) -> Results:
+    def attend(operands: Operands) -> Results:
+        results = _composed(plan)(operands, spans)
+        if peak_plan:
+            return results._replace(max_logit=max_logit.find(_composed(peak_plan), operands, spans))
+        if options.returns_max_logit:  # The kernel would round the bias, and sharpen that error.
+            largest = xla.attend_rows(jax.lax.stop_gradient(operands), spans, options).max_logit
+            return results._replace(max_logit=largest)
+        return results
+
+    return exchange.around(attend, operands) if exchange else attend(operands)
+
+
+def _composed(plan: Plan) -> Attend:
+    attend: Attend = partial(differentiation.attend, plan.route.kernel, plan.backward_refusal)
+    for polyfill, call in reversed(plan.route.polyfills):
         attend = partial(polyfill.run, call, attend)
-    return attend(operands, spans)
+    return attend

@@ -19,14 +19,24 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from te_compat._src.jax_ext import meshes, versions
+from te_compat._src.jax_ext import flags, meshes, versions
 from te_compat._src.segments.spans import Spans
 from te_compat._src.te import loading, signatures
 from te_compat._src.te.buffers import BackwardInputs, Gradients, Inputs, Outputs
 from te_compat._src.te.detect import detect
 from te_compat._src.te.kernel_call import KernelCall
+from te_compat.errors import TECompatError
 
 _Pair = tuple[Any, Any]
+
+
+class RejectedError(TECompatError):
+    """TransformerEngine or cuDNN raised an exception while it planned a kernel."""
+
+
+def compute_capability() -> int:
+    """Of the first GPU, as in 90 for sm90."""
+    return int(loading.native_module().get_device_compute_capability(0))
 
 
 def cudnn_version() -> tuple[int, ...]:
@@ -38,8 +48,8 @@ def has_descriptor() -> bool:
     return detect().status == "ok" and hasattr(loading.module("attention"), "SequenceDescriptor")
 
 
-def descriptor_from_ids(ids: _Pair, positions: _Pair, *, packed: bool) -> Any:
-    return signatures.call(
+def descriptor_from_ids(ids: _Pair, positions: _Pair, no_lengths: _Pair, *, packed: bool) -> Any:
+    descriptor = signatures.call(
         loading.module("attention").SequenceDescriptor.from_segment_ids_and_pos,
         segment_ids=ids,
         segment_pos=positions,
@@ -47,19 +57,22 @@ def descriptor_from_ids(ids: _Pair, positions: _Pair, *, packed: bool) -> Any:
         is_thd=packed,
         is_segment_ids_reordered=False,
     )
+    descriptor.seqlens = no_lengths
+    return descriptor
 
 
 @contextlib.contextmanager
 def neutral_context() -> Iterator[None]:
-    """Hide the caller's mesh, axis rules and x64 setting from TransformerEngine.
+    """Hide the caller's mesh, axis rules and flags from TransformerEngine.
 
-    All three belong to the thread. The guard belongs to the process, so it is left alone.
+    These belong to the thread. The guard belongs to the process, so it is left alone.
     """
     import flax.linen  # A dependency of TransformerEngine's JAX side.
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(versions.enable_x64(False))
         stack.enter_context(meshes.no_abstract_mesh())
+        stack.enter_context(flags.standard_flags())
         if loading.module("sharding").get_all_mesh_axes():
             with warnings.catch_warnings():
                 # The caller is inside `with mesh:`, and has already had JAX's notice about that.
@@ -87,10 +100,10 @@ def has_kernel(call: KernelCall) -> bool:
         "bias_seqlen_q": call.q_length,
         "bias_seqlen_kv": call.kv_length,
     }
-    accepted = signatures.call(
+    accepted = _call(
         gate,
         batch_size=call.batch,
-        max_segments_per_seq=call.slots,
+        max_segments_per_seq=call.kernel_slots,
         q_dtype=call.dtype,
         kv_dtype=call.dtype,
         q_num_heads=call.heads,
@@ -110,24 +123,23 @@ def forward(call: KernelCall, inputs: Inputs) -> Outputs:
     """The log-sum-exp and the random state come in the shapes that the release declares."""
     seed = unused_words((2,)) if inputs.seeds is None else inputs.seeds[0, 0]
     function = loading.module("cpp_extensions").fused_attn_fwd
-    return Outputs(*signatures.call(function, seed=seed, **_pass_arguments(call, inputs))[:3])
+    return Outputs(*_call(function, seed=seed, **_pass_arguments(call, inputs))[:3])
 
 
 def backward(call: KernelCall, arrays: BackwardInputs) -> Gradients:
     """The gradients of query, key, value and any bias.
 
-    The kernel is told nothing of sinks. These gradients need only the log-sum-exp, which includes
-    them, and TransformerEngine's backward pass would read the bias buffer in their place.
+    The call must have no sinks: TransformerEngine would read the bias buffer in their place.
     """
-    (query, key, value), bias, *_ = signatures.call(
+    (query, key, value), bias, *_ = _call(
         loading.module("cpp_extensions").fused_attn_bwd,
         softmax_aux=arrays.outputs.lse,
         rng_state=arrays.outputs.rng_state,
         output=arrays.outputs.output,
         doutput=arrays.cotangent,
-        **_pass_arguments(replace(call, has_sinks=False), arrays.inputs._replace(sinks=None)),
+        **_pass_arguments(call, arrays.inputs),
     )
-    return Gradients(query, key, value, bias if call.has_bias else None)
+    return Gradients(query, key, value, bias if call.has_bias and not call.bias_is_mask else None)
 
 
 def packed_lse_shape(call: KernelCall) -> tuple[int, ...]:
@@ -146,6 +158,15 @@ def packed_lse_shape(call: KernelCall) -> tuple[int, ...]:
 def unused_words(shape: tuple[int, ...]) -> jax.Array:
     """A random state for a call without dropout. Zeros would cost XLA a kernel to fill in."""
     return jnp.asarray(np.arange(math.prod(shape), 0, -1, dtype=np.uint32).reshape(shape))
+
+
+def _call(function: Any, **offered: Any) -> Any:
+    """Only what TransformerEngine itself raises counts as its refusal."""
+    arguments = signatures.select(function, offered)
+    try:
+        return function(**arguments)
+    except (AssertionError, RuntimeError, ValueError) as error:
+        raise RejectedError(f"{type(error).__name__}: {error}") from error
 
 
 def _takes(parameter: str) -> bool:

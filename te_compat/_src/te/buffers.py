@@ -12,7 +12,8 @@ class Inputs(NamedTuple):
     key: jax.Array
     value: jax.Array
     bias: jax.Array | None = None
-    """``[batch or 1, heads, q_length, kv_length]``, in the query's dtype."""
+    """``[batch or 1, heads, q_length, kv_length]``, in the query's dtype. A mask may have
+    one head."""
     sinks: jax.Array | None = None
     spans: Spans | None = None
     """None if the layout is full. In self-attention the keys' fields are None."""
@@ -42,4 +43,3 @@ class Gradients(NamedTuple):
     key: jax.Array
     value: jax.Array
     bias: jax.Array | None = None
-    sinks: jax.Array | None = None

@@ -1,19 +1,24 @@
-"""What this installation's kernel can do, beyond what its gate says."""
+"""What this machine is, and what its kernel can do beyond what the gate says."""
 
-import jax
+from typing import NamedTuple
 
 from te_compat._src.te import bindings
-from te_compat._src.te.detect import detect
+from te_compat._src.te.detect import Installation, detect
 from te_compat._src.te.kernel_call import KernelCall
-from te_compat._src.te.known_faults import KnownFault
 
 
-def cudnn() -> tuple[int, ...] | None:
-    return bindings.cudnn_version() if detect().backend == "nvidia" else None
+class Machine(NamedTuple):
+    installation: Installation
+    cudnn: tuple[int, ...] | None = None
+    """None on ROCm, as is the compute capability."""
+    compute_capability: int | None = None
 
 
-def suffers(call: KernelCall, fault: KnownFault) -> bool:
-    return fault.affects(call) and fault.is_in(detect(), cudnn())
+def machine() -> Machine:
+    """For an installation whose JAX side imports."""
+    if detect().backend != "nvidia":
+        return Machine(detect())
+    return Machine(detect(), bindings.cudnn_version(), bindings.compute_capability())
 
 
 def has_lse_by_token(call: KernelCall) -> bool:
@@ -21,5 +26,4 @@ def has_lse_by_token(call: KernelCall) -> bool:
     shape = bindings.packed_lse_shape(call)
     if detect().backend == "rocm":
         return shape[1:] == (call.q_length, call.heads, 1)
-    capability = str(getattr(jax.devices()[0], "compute_capability", ""))
-    return shape[-1] == 1 and not capability.startswith("12.")
+    return shape[-1] == 1

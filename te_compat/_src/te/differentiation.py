@@ -8,12 +8,13 @@ import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
-from te_compat._src.call import Operands
+from te_compat._src.call import Operands, Results
 from te_compat._src.jax_ext import batching, meshes, remat
+from te_compat._src.jax_ext.flags import standard_flags
 from te_compat._src.jax_ext.isolation import isolated
 from te_compat._src.jax_ext.partitioning import OnShard
-from te_compat._src.segments.spans import Spans
-from te_compat._src.te import bindings, capabilities, refusals, shard
+from te_compat._src.segments.spans import Spans, whole_rows
+from te_compat._src.te import bindings, capabilities, known_faults, refusals, shard, sinks
 from te_compat._src.te.buffers import BackwardInputs, Gradients, Inputs, Outputs
 from te_compat._src.te.context import passes
 from te_compat._src.te.kernel_call import KernelCall
@@ -22,23 +23,31 @@ from te_compat._src.te.refusals import Refusal
 
 def attend(
     call: KernelCall, backward_refusal: Refusal | None, operands: Operands, spans: Spans | None
-) -> jax.Array:
-    inputs = meshes.vary_together(_inputs(call, operands, spans))
-    output = _attend(call, backward_refusal, inputs)
-    return output.reshape(*operands.query.shape[:3], -1)
+) -> Results:
+    inputs, known = meshes.vary_together(_inputs(call, operands, spans)), None
+    if call.keeps_lse or call.options.dropout_rate:
+        # These run the same forward pass with or without a gradient, so it can stand outside the
+        # custom_vjp. There the log-sum-exp can be read, and remat can be told to keep a mask.
+        known = _residuals(call, jax.lax.stop_gradient(inputs))
+    output = _attend(call, backward_refusal, inputs, known).reshape(*operands.query.shape[:3], -1)
+    if known is None or not call.options.returns_lse:
+        return Results(output)
+    return Results(output, _clean_lse(call, known, inputs.spans))
 
 
 def _inputs(call: KernelCall, operands: Operands, spans: Spans | None) -> Inputs:
-    query, key, value, bias, sinks, seed = operands
+    query, key, value, bias, sinks, seed, _ = operands
     seeds = rank = None
     if bias is not None:
-        bias = jnp.broadcast_to(bias, (len(bias), call.heads, call.q_length, call.kv_length))
+        heads = bias.shape[1] if call.bias_is_mask else call.heads
+        bias = jnp.broadcast_to(bias, (len(bias), heads, call.q_length, call.kv_length))
     if sinks is not None:
         sinks = sinks.astype(jnp.float32)
-    if spans is not None:
+    if call.layout != "full":
+        spans = spans or whole_rows(call.batch, call.q_length, call.kv_length)
         if not call.aligned:
             spans = spans.trimmed(call.options.left, call.options.right, call.options.bottom_right)
-        spans = spans.with_slots(call.slots)
+        spans = jax.tree.map(jnp.asarray, spans.with_slots(call.kernel_slots))
         if call.aligned:  # With one array for both sides, XLA prepares them only once.
             spans = spans._replace(kv_start=None, kv_length=None)
     if seed is not None:
@@ -52,33 +61,74 @@ def _inputs(call: KernelCall, operands: Operands, spans: Spans | None) -> Inputs
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _attend(call: KernelCall, backward_refusal: Refusal | None, inputs: Inputs) -> jax.Array:
-    return _forward_pass(call, inputs).output
+@standard_flags()
+def _attend(
+    call: KernelCall, backward_refusal: Refusal | None, inputs: Inputs, known: Outputs | None
+) -> jax.Array:
+    return (known or _forward_pass(call, inputs)).output
 
 
+@standard_flags()
 def _attend_forward(
-    call: KernelCall, backward_refusal: Refusal | None, inputs: Inputs
+    call: KernelCall, backward_refusal: Refusal | None, inputs: Inputs, known: Outputs | None
 ) -> tuple[jax.Array, tuple[Inputs, Outputs]]:
     if backward_refusal:
         raise backward_refusal.error()
-    outputs = _forward_pass(replace(call, backward=True), inputs)
+    known_faults.warn_once(replace(call, backward=True))
+    outputs = known or _residuals(call, inputs)
+    spans = inputs.spans and inputs.spans._replace(nan_tokens=None)
+    return outputs.output, (inputs._replace(spans=spans, seeds=None), outputs)
+
+
+@standard_flags()
+def _attend_backward(
+    call: KernelCall, _: Refusal | None, residuals: tuple[Inputs, Outputs], cotangent: jax.Array
+) -> tuple[Inputs, None]:
+    inputs, outputs = residuals
+    # The kernel needs no sinks here, because the log-sum-exp includes them.
+    arrays = BackwardInputs(inputs._replace(sinks=None), outputs, cotangent)
+    gradients = _backward_pass(replace(call, backward=True, has_sinks=False), arrays)
+    d_sinks = None
+    if inputs.sinks is not None:
+        lse = _by_token(call, outputs.lse)
+        d_sinks = sinks.gradient(outputs.output, lse, inputs.sinks, cotangent)
+    return Inputs(*gradients, sinks=d_sinks), None
+
+
+_attend.defvjp(_attend_forward, _attend_backward)
+
+
+def _residuals(call: KernelCall, inputs: Inputs) -> Outputs:
+    """The forward pass, with all that the backward pass needs of it."""
+    own = inputs._replace(sinks=None) if call.merges_sinks else inputs
+    outputs = _forward_pass(replace(call, backward=True), own)
+    if call.merges_sinks and inputs.sinks is not None:
+        output, lse = sinks.merge(outputs.output, _by_token(call, outputs.lse), inputs.sinks)
+        outputs = outputs._replace(output=output, lse=_by_token(call, lse))
     outputs = jax.tree.map(lambda x: checkpoint_name(x, call.options.checkpoint_name), outputs)
     if call.options.dropout_rate:
         # TransformerEngine mixes a counter on the host into its dropout mask. If remat ran the
         # forward pass again, it would draw another mask, and the gradients would be wrong.
         outputs = jax.tree.map(remat.saved, outputs)
-    spans = inputs.spans and inputs.spans._replace(nan_tokens=None)
-    return outputs.output, (inputs._replace(spans=spans, seeds=None), outputs)
+    return outputs
 
 
-def _attend_backward(
-    call: KernelCall, _: Refusal | None, residuals: tuple[Inputs, Outputs], cotangent: jax.Array
-) -> tuple[Inputs]:
-    arrays = BackwardInputs(*residuals, cotangent)
-    return (Inputs(*_backward_pass(replace(call, backward=True), arrays)),)
+def _by_token(call: KernelCall, lse: jax.Array | None) -> jax.Array:
+    """Between the kernel's layout and ``[batch, tokens, heads]``, in either direction."""
+    assert lse is not None
+    return lse if call.packed else lse.swapaxes(1, 2)
 
 
-_attend.defvjp(_attend_forward, _attend_backward)
+def _clean_lse(call: KernelCall, outputs: Outputs, spans: Spans | None) -> jax.Array:
+    """Minus infinity outside the documents, and NaN where the output marks a bad row."""
+    shape = call.batch, call.q_length, call.heads
+    lse = _by_token(call, outputs.lse).reshape(shape)
+    if spans is None:
+        return lse
+    inside = spans.covers(call.q_length)
+    inside = call.order.reorder(inside) if call.order else inside
+    is_marked = jnp.isnan(outputs.output[..., 0]).reshape(shape)
+    return jnp.where(is_marked, jnp.nan, jnp.where(inside[..., None], lse, -jnp.inf))
 
 
 def _forward_pass(call: KernelCall, inputs: Inputs) -> Outputs:
@@ -89,7 +139,7 @@ def _forward_pass(call: KernelCall, inputs: Inputs) -> Outputs:
 def _backward_pass(call: KernelCall, arrays: BackwardInputs) -> Gradients:
     function = partial(passes.backward, call) if call.order else _alone(shard.backward, call)
     inputs, outputs = _labels(call, arrays.inputs)
-    labels = BackwardInputs(inputs, outputs, outputs.output), Gradients(*inputs[:5])
+    labels = BackwardInputs(inputs, outputs, outputs.output), Gradients(*inputs[:4])
     return _run(call, OnShard(function, *labels), arrays)
 
 

@@ -30,15 +30,24 @@ class KernelCall:
     kv_heads: int
     qk_dim: int
     v_dim: int
-    bias_dtype: Any
+    bias_dtype: Any = None
     """None without a bias."""
-    has_sinks: bool
+    bias_is_mask: bool = False
+    """The bias is a constant, so the kernel may broadcast it and need not give its gradient."""
+    has_mask: bool = False
+    has_sinks: bool = False
+    merges_sinks: bool = False
+    """There are sinks, but they are merged into the kernel's results afterwards."""
+    starts_at_zero: bool = False
+    """Every document is known to start at its row's first token."""
+    is_quadratic: bool = False
+    """The caller passed a bias or a mask with an entry for each pair of query and key."""
+    devices: int = 1
+    """How many devices probably share the work."""
     order: Order | None = None
-    """With context parallelism, how the tokens are dealt out."""
+    """With a ring or an all-gather, how the tokens are dealt out."""
     gathers: bool = False
     """Context parallelism gathers the keys, rather than passing them round a ring."""
-    keeps_lse: bool = False
-    """The log-sum-exp is wanted even without a backward pass."""
 
     def with_options(self, **changes: Any) -> "KernelCall":
         return replace(self, options=replace(self.options, **changes))
@@ -46,6 +55,20 @@ class KernelCall:
     @property
     def has_bias(self) -> bool:
         return self.bias_dtype is not None
+
+    @property
+    def keeps_lse(self) -> bool:
+        """Whether the log-sum-exp is read by more than the kernel's own backward pass."""
+        return self.options.returns_lse or self.merges_sinks
+
+    @property
+    def kernel_slots(self) -> int:
+        """With one slot, a log-sum-exp by slot would have the same shape as one by token."""
+        return max(self.slots, 2) if self.packed else 1
+
+    @property
+    def logits(self) -> int:
+        return self.batch * self.heads * self.q_length * self.kv_length
 
     @property
     def may_see_no_key(self) -> bool:
@@ -73,3 +96,24 @@ class KernelCall:
         words = ["PADDING"] * (self.layout != "full") + ["CAUSAL"] * self.causal
         words += ["BOTTOM_RIGHT"] * self.options.bottom_right
         return "_".join(words or ["NO"]) + "_MASK"
+
+    def __str__(self) -> str:
+        extras = {
+            "causal": self.causal,
+            "bottom-right": self.options.bottom_right,
+            f"window {(self.options.left, self.options.right)}": self.window,
+            "bias": self.has_bias,
+            "mask": self.has_mask,
+            "sinks": self.has_sinks,
+            "dropout": self.options.dropout_rate,
+            "all-gather" if self.gathers else "ring": self.order,
+            "backward": self.backward,
+        }
+        return ", ".join(
+            [
+                f"{'packed' if self.packed else 'unpacked'} {self.dtype}",
+                f"lengths {self.q_length}/{self.kv_length}",
+                f"heads {self.heads}/{self.kv_heads} of size {self.qk_dim}/{self.v_dim}",
+                *(word for word, is_present in extras.items() if is_present),
+            ]
+        )

@@ -1,93 +1,259 @@
 """Calls that TransformerEngine accepts and gets wrong, where no signature shows it.
 
-This is the one place where a version number decides anything.
+This is the one place where a version number decides anything. The planner sends no call that has
+one of these faults to the kernel, except those that are only warned of.
 """
 
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Container
 from dataclasses import dataclass
+from typing import Literal
 
 from packaging.specifiers import SpecifierSet
 
-from te_compat._src.te.detect import Installation
+from te_compat._src.te import capabilities
+from te_compat._src.te.capabilities import Machine
 from te_compat._src.te.kernel_call import KernelCall
+
+_TE = "https://github.com/NVIDIA/TransformerEngine"
+_ROCM = "https://github.com/ROCm/TransformerEngine"
 
 
 @dataclass(frozen=True)
 class KnownFault:
     feature: str
-    needs: str
-    suggestion: str
+    """The kind of call."""
+    effect: str
+    """What goes wrong with it."""
     affects: Callable[[KernelCall], bool]
+    suggestion: str
+    link: str = ""
+    handling: Literal["avoided", "refused", "warned"] = "avoided"
+    """A fault is avoided by a polyfill, and refused if none can help. If it depends on the values,
+    all that we can do is warn."""
     backend: str = "nvidia"
     releases: str = ""
-    cudnn_before: tuple[int, int] | None = None
+    cudnn: str = ""
+    gpus: Container[int] | None = None
 
-    def is_in(self, installation: Installation, cudnn: tuple[int, ...] | None) -> bool:
-        version = installation.version
-        if installation.backend != self.backend:
-            return False
-        if self.releases and not (version and SpecifierSet(self.releases).contains(version, True)):
-            return False
-        return self.cudnn_before is None or (cudnn is not None and cudnn < self.cudnn_before)
+    @property
+    def summary(self) -> str:
+        return f"{self.feature}: {self.effect}"
+
+    def is_in(self, machine: Machine) -> bool:
+        cudnn = ".".join(map(str, machine.cudnn or ()))
+        return (
+            machine.installation.backend == self.backend
+            and _matches(self.releases, str(machine.installation.version or ""))
+            and _matches(self.cudnn, cudnn)
+            and (self.gpus is None or machine.compute_capability in self.gpus)
+        )
 
 
-# A padding mask avoids this one, so it is refused only with a bias, which rules such a mask out.
-UNMASKED_DROPOUT = KnownFault(
-    feature="the backward pass with bias and dropout, for this number of queries",
-    needs="a multiple of 128 queries: with others, TransformerEngine 2.9 can read out of bounds",
-    suggestion="Pad the rows, or install TransformerEngine 2.10 or later",
-    affects=lambda call: (
-        call.backward
-        and call.layout == "full"
-        and bool(call.options.dropout_rate and call.q_length % 128)
-    ),
-    releases=">=2.9.0.dev0,<=2.10.0rc99",  # Includes the development builds on both sides.
+def _matches(specifier: str, version: str) -> bool:
+    return not specifier or (bool(version) and SpecifierSet(specifier).contains(version, True))
+
+
+def _is_unmasked_backward(call: KernelCall) -> bool:
+    return call.backward and call.layout == "full"
+
+
+def _overflows_int32(call: KernelCall) -> bool:
+    tokens = max(call.q_length * call.heads, call.kv_length * call.kv_heads)
+    elements = call.batch * tokens * max(call.qk_dim, call.v_dim)
+    return call.packed and elements >= 2**31 * call.devices
+
+
+OVERFLOWS = tuple(
+    KnownFault(
+        feature="a packed batch of 2**31 elements on one device",
+        effect="its offsets overflow before TransformerEngine 1.13 or cuDNN 9.5",
+        affects=_overflows_int32,
+        suggestion="Put a smaller batch on each device, or upgrade both",
+        link=f"{_TE}/pull/1230",
+        handling="refused",
+        releases=releases,
+        cudnn=cudnn,
+    )
+    for releases, cudnn in [("<=1.13.0rc99", ""), (">1.13.0rc99", "<9.5")]
 )
 
 KNOWN_FAULTS = (
-    UNMASKED_DROPOUT,
+    *OVERFLOWS,
     KnownFault(
         feature="the backward pass of TransformerEngine 2.17",
-        needs="cuDNN 9.22 or later: this release's wheels set an attribute that older ones reject",
-        suggestion="Upgrade cuDNN, or install TransformerEngine 2.16 or 2.18",
+        effect="this release's wheels set an attribute that cuDNN rejects before 9.22",
         affects=lambda call: call.backward,
+        suggestion="Upgrade cuDNN, or install TransformerEngine 2.16 or 2.18",
+        handling="refused",
         releases="==2.17.*,>=2.17.0",
-        cudnn_before=(9, 22),
+        cudnn="<9.22",
     ),
     KnownFault(
-        feature="packed input",
-        needs="cuDNN 9.3 or later: older ones cannot skip an unused slot",
-        suggestion="Upgrade cuDNN",
+        feature="attention on cuDNN 9.10.0 and 9.10.1",
+        effect="NVIDIA has withdrawn the 16-bit attention kernels of these two releases",
+        affects=lambda call: True,
+        suggestion="Install cuDNN 9.10.2 or later",
+        link=f"{_TE}/pull/1937",
+        handling="refused",
+        cudnn=">=9.10.0,<9.10.2",
+    ),
+    KnownFault(
+        feature="packed input on sm80 to sm89 and on sm120",
+        effect="the kernel writes statistics for each slot, past the end of the buffer",
         affects=lambda call: call.packed,
-        cudnn_before=(9, 3),
+        suggestion="Run on sm90 or sm100",
+        link=f"{_TE}/pull/2964",
+        gpus=(*range(80, 90), *range(120, 130)),
     ),
     KnownFault(
-        # https://github.com/NVIDIA/TransformerEngine/issues/3249
-        feature="the backward pass of packed input with sinks",
-        needs="cuDNN 9.26 or later: older ones read out of bounds",
+        feature="packed input before cuDNN 9.3",
+        effect="the kernel cannot skip an unused slot",
+        affects=lambda call: call.packed,
         suggestion="Upgrade cuDNN",
-        affects=lambda call: call.packed and call.has_sinks and call.backward,
-        cudnn_before=(9, 26),
+        cudnn="<9.3",
+    ),
+    KnownFault(
+        feature="the unmasked backward pass, unless the queries are a multiple of 128",
+        effect="under CUDA graphs it reads lengths from memory that has been freed",
+        affects=lambda call: _is_unmasked_backward(call) and call.q_length % 128 > 0,
+        suggestion="Install TransformerEngine 2.10 and cuDNN 9.15.1, or later",
+        link=f"{_TE}/pull/2344",
+        releases=">=2.9.0.dev0,<=2.10.0rc99",  # Includes the development builds on both sides.
+    ),
+    KnownFault(
+        feature="the unmasked backward pass, unless the keys are a multiple of 128",
+        effect="under CUDA graphs it reads lengths from memory that has been freed",
+        affects=lambda call: _is_unmasked_backward(call) and call.kv_length % 128 > 0,
+        suggestion="Install cuDNN 9.15.1 or later",
+        link=f"{_TE}/pull/2344",
+        releases=">=2.10.0.dev0",
+        cudnn="<=9.15.0",
+    ),
+    KnownFault(
+        feature="the backward pass with no mask at all, over 64, 192, 320, ... keys",
+        effect="a query whose logits are all below -88 gets NaN gradients",
+        affects=lambda call: (
+            _is_unmasked_backward(call) and not call.causal and call.kv_length % 128 == 64
+        ),
+        suggestion="Pass a padding mask",
+        link="https://github.com/NVIDIA/cudnn-frontend/issues/160",
+    ),
+    KnownFault(
+        feature="the packed backward pass, unless the head size is a multiple of 16",
+        effect="its scratch memory grows with the square of the length",
+        affects=lambda call: (
+            call.packed and call.backward and (call.qk_dim % 16 > 0 or call.v_dim % 16 > 0)
+        ),
+        suggestion="Pad the heads with zeros",
+    ),
+    KnownFault(
+        feature="the backward pass on sm90 with unequal head sizes of 128 or more, but 192 and 128",
+        effect="the gradients are wrong",
+        affects=lambda call: (
+            call.backward
+            and 128 <= min(call.qk_dim, call.v_dim) < max(call.qk_dim, call.v_dim)
+            and (call.qk_dim, call.v_dim) != (192, 128)
+        ),
+        suggestion="Pad the heads to one size",
+        cudnn=">=9.11",
+        gpus=(90,),
+    ),
+    KnownFault(
+        feature="a window over more than 1,024 keys, unless it is causal and has no padding",
+        effect="the results are wrong in cuDNN 9.14.0",
+        affects=lambda call: (
+            call.options.left is not None
+            and call.kv_length > 1024
+            and not (call.causal and call.layout == "full")
+        ),
+        suggestion="Install cuDNN 9.15 or later",
+        cudnn="==9.14.0",
+    ),
+    KnownFault(
+        feature="a window with no right bound, or a bottom-right one in rows of equal length",
+        effect="TransformerEngine accepts it, and cuDNN raises an error before 9.10.2",
+        affects=lambda call: (
+            call.options.left is not None
+            and (
+                call.options.right is None
+                or (call.options.bottom_right and call.q_length == call.kv_length)
+            )
+        ),
+        suggestion="Upgrade cuDNN",
+        cudnn="<9.10.2",
+    ),
+    KnownFault(
+        feature="a single causal query",
+        effect="TransformerEngine accepts it, and cuDNN raises an error before 9.10",
+        affects=lambda call: call.q_length == 1 and call.options.right is not None,
+        suggestion="Upgrade cuDNN",
+        cudnn="<9.10",
+    ),
+    KnownFault(
+        feature="the kernel's own sinks with packed input",
+        effect="cuDNN has them only from 9.18",
+        affects=lambda call: call.packed and call.has_sinks,
+        suggestion="Upgrade cuDNN",
+        link=f"{_TE}/pull/2568",
+        cudnn="<9.18",
     ),
     KnownFault(
         feature="bottom-right alignment of documents in rows of equal length",
-        needs="TransformerEngine 2.2 or later: older ones align these top-left",
-        suggestion="Upgrade TransformerEngine, or pad the keys to a longer row than the queries",
+        effect="before TransformerEngine 2.2 they are aligned top-left",
         affects=lambda call: call.options.bottom_right and call.q_length == call.kv_length,
+        suggestion="Upgrade TransformerEngine",
         releases="<=2.2.0rc99",  # Includes the development builds that lead up to 2.2.0.
     ),
     KnownFault(
-        feature="sinks on ROCm",
-        needs="NVIDIA's build: the CK kernels have no sinks, although the parameter exists",
-        suggestion="Leave sinks out",
+        feature="the packed backward pass on sm90 before cuDNN 9.18",
+        effect="some lengths of documents give NaN gradients",
+        affects=lambda call: call.packed and call.backward,
+        suggestion="Install cuDNN 9.18 or later",
+        link=f"{_TE}/issues/2186",
+        handling="warned",
+        cudnn="<9.18",
+        gpus=(90,),
+    ),
+    KnownFault(
+        feature="the kernel's own sinks on ROCm",
+        effect="older CK kernels ignore them, and no signature tells those from the newer",
         affects=lambda call: call.has_sinks,
+        suggestion="Leave sinks out",
+        link=f"{_ROCM}/pull/678",
         backend="rocm",
     ),
     KnownFault(
         feature="a non-causal window in cross-attention on ROCm",
-        needs="NVIDIA's build: the CK kernels align such a window bottom-right",
-        suggestion="Make the window causal",
+        effect="older CK kernels align it bottom-right",
         affects=lambda call: bool(call.window) and not (call.causal or call.aligned),
+        suggestion="Make the window causal",
+        backend="rocm",
+    ),
+    KnownFault(
+        feature="the packed backward pass on ROCm without max_segments_per_seq",
+        effect="in some builds its scratch memory grows with the square of the length",
+        affects=lambda call: call.packed and call.backward and not call.limited,
+        suggestion="Pass max_segments_per_seq",
+        handling="warned",
         backend="rocm",
     ),
 )
+
+_already_warned: set[KnownFault] = set()
+
+
+def in_this_installation() -> list[KnownFault]:
+    """The faults of this TransformerEngine, cuDNN and GPU."""
+    machine = capabilities.machine()
+    return [fault for fault in KNOWN_FAULTS if fault.is_in(machine)]
+
+
+def warn_once(call: KernelCall) -> None:
+    for fault in in_this_installation():
+        if fault.handling == "warned" and fault.affects(call) and fault not in _already_warned:
+            _already_warned.add(fault)
+            message = (
+                f"te_compat cannot avoid a known fault of {fault.summary}. {fault.suggestion}."
+            )
+            warnings.warn(f"{message} {fault.link}".strip(), stacklevel=2)

@@ -5,6 +5,7 @@ import sys
 import warnings
 from importlib import import_module
 from types import ModuleType
+from typing import Any
 
 PACKAGE = "transformer_engine"
 
@@ -27,6 +28,11 @@ def module(name: str) -> ModuleType:
     return import_module(f"{PACKAGE}.jax.{name}")
 
 
+def native_module() -> Any:
+    """The extension module, or None if it has not been loaded."""
+    return sys.modules.get(f"{PACKAGE}_jax") or sys.modules.get(f"{PACKAGE}.{PACKAGE}_jax")
+
+
 def reported_version() -> str | None:
     version = getattr(sys.modules.get(PACKAGE), "__version__", None)
     return None if version is None else str(version)
@@ -37,8 +43,7 @@ def is_rocm_build() -> bool | None:
     flag = getattr(sys.modules.get(f"{PACKAGE}.common"), "te_rocm_build", None)
     if flag is not None:
         return bool(flag)
-    native = sys.modules.get(f"{PACKAGE}_jax") or sys.modules.get(f"{PACKAGE}.{PACKAGE}_jax")
-    backends = getattr(native, "NVTE_Fused_Attn_Backend", None)
+    backends = getattr(native_module(), "NVTE_Fused_Attn_Backend", None)
     return hasattr(backends, "NVTE_CK") or hasattr(backends, "NVTE_AOTriton") or None
 
 

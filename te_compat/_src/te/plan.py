@@ -1,80 +1,92 @@
-"""From a `Call` to a `Plan`: the polyfills and the kernel call that compute it, or a refusal."""
+"""From the call that is wanted to a `Plan`: the polyfills and the kernel call that compute it."""
 
+import functools
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import NamedTuple
 
-from te_compat._src.call import Call
-from te_compat._src.segments.arrays import on_host
-from te_compat._src.segments.lengths import Lengths
-from te_compat._src.segments.spans import Spans
-from te_compat._src.te import refusals
+from te_compat._src.te import capabilities, known_faults, obstacles, refusals
+from te_compat._src.te.capabilities import Machine
 from te_compat._src.te.kernel_call import KernelCall
 from te_compat._src.te.polyfills import POLYFILLS
 from te_compat._src.te.polyfills.base import Polyfill
 from te_compat._src.te.refusals import Refusal
 
-# With one slot, a log-sum-exp by slot has the same shape as one by token.
-_FEWEST_SLOTS = 2
+
+class Route(NamedTuple):
+    polyfills: tuple[tuple[Polyfill, KernelCall], ...]
+    """From the outermost in, each with the call that it computes."""
+    kernel: KernelCall
+    cost: float = 0
 
 
 @dataclass(frozen=True)
 class Plan:
-    polyfills: tuple[tuple[Polyfill, KernelCall], ...]
-    """From the outermost in, each with the call that it computes."""
-    kernel: KernelCall
+    route: Route
     backward_refusal: Refusal | None
     """Raised if the call is differentiated."""
+    reason: str
+    """Why the kernel does not take the call as it is. Empty if it does."""
 
-
-def describe(call: Call, spans: Spans | None) -> KernelCall:
-    """The kernel call that would compute `call` if the kernel had every feature."""
-    operands, options, parallel = call.operands, call.options, call.context_parallel
-    batch, q_length, heads, qk_dim = operands.query.shape
-    _, kv_length, kv_heads, v_dim = operands.value.shape
-    wanted = KernelCall(
-        options=options,
-        layout="full",
-        aligned=call.aligned,
-        limited=call.max_segments is not None or spans is None or on_host(spans.q_length),
-        backward=False,
-        dtype=operands.query.dtype,
-        batch=batch,
-        slots=1,
-        q_length=q_length,
-        kv_length=kv_length,
-        heads=heads,
-        kv_heads=kv_heads,
-        qk_dim=qk_dim,
-        v_dim=v_dim,
-        bias_dtype=None if operands.bias is None else operands.bias.dtype,
-        has_sinks=operands.sinks is not None,
-        order=call.order,
-        gathers=parallel is not None and parallel.strategy == "all_gather",
-    )
-    layout = _layout(call, wanted)
-    slots = max(1 if spans is None else spans.q_length.shape[1], _FEWEST_SLOTS)
-    return replace(wanted, layout=layout, slots=slots if layout == "packed" else 1)
-
-
-def _layout(call: Call, wanted: KernelCall) -> Literal["packed", "padded", "full"]:
-    if call.context_parallel:
-        return "packed"
-    if call.segments is not None:
-        right_padded = isinstance(call.segments, Lengths) and call.segments.starts is None
-        return "padded" if right_padded and not wanted.may_see_no_key else "packed"
-    if wanted.may_see_no_key and wanted.q_length > wanted.kv_length:
-        return "packed"
-    # Before 2.16 a two-sided window needs a padding mask.
-    return "padded" if wanted.window and not wanted.causal else "full"
+    def __str__(self) -> str:
+        kernel = f"the fused kernel ({self.route.kernel})"
+        names = " and ".join(polyfill.name for polyfill, _ in self.route.polyfills)
+        return f"{kernel}, with {names}, because {self.reason}" if names else kernel
 
 
 def make_plan(call: KernelCall) -> Plan:
-    """Raises `UnsupportedError` if not even the forward pass can run."""
-    polyfills = []
-    for polyfill in POLYFILLS:
-        if simpler := polyfill.simplify(call):
-            polyfills.append((polyfill, call))
-            call = simpler
-    if refusal := refusals.find(call):
+    """The cheapest route that can train, else the cheapest for the forward pass alone.
+
+    Raises `UnsupportedError` if not even that can run.
+    """
+    return _plan_on(capabilities.machine(), call)
+
+
+@functools.lru_cache(maxsize=256)
+def _plan_on(machine: Machine, call: KernelCall) -> Plan:
+    if refusal := refusals.beyond_the_kernel(call):
         raise refusal.error()
-    return Plan(tuple(polyfills), call, refusals.find(replace(call, backward=True)))
+    faults = known_faults.in_this_installation()
+    obstacle_to = functools.cache(functools.partial(obstacles.find, faults=faults))
+
+    def cheapest(call: KernelCall) -> Route | None:
+        routes = sorted(_routes(Route((), replace(call, backward=False))), key=lambda x: x.cost)
+        passes = (False, True) if call.backward else (False,)
+        for route in routes:
+            if not any(obstacle_to(replace(route.kernel, backward=x)) for x in passes):
+                return route
+        return None
+
+    def explain(call: KernelCall) -> Refusal:
+        return refusals.explain(call, lambda simpler: cheapest(simpler) is not None)
+
+    with refusals.explaining(call):
+        training = replace(call, backward=True)
+        route, backward_refusal = cheapest(training), None
+        if route is None:
+            if (route := cheapest(call)) is None:
+                raise explain(call).error()
+            backward_refusal = explain(training)
+        reason = ""
+        if any(polyfill.cost for polyfill, _ in route.polyfills):
+            obstacle = obstacle_to(call) or obstacle_to(training)
+            reason = obstacle.reason if obstacle else "that is faster or more exact"
+        elif route.polyfills:
+            reason = "the kernel would get the call wrong as it is"
+    return Plan(route, backward_refusal, reason)
+
+
+def _routes(route: Route, index: int = 0) -> Iterator[Route]:
+    """`route`, continued with each choice of the polyfills from `index` on."""
+    if index == len(POLYFILLS):
+        yield route
+        return
+    polyfill, call = POLYFILLS[index], route.kernel
+    simpler = polyfill.simplify(call)
+    if simpler is None or simpler == call:
+        yield from _routes(route, index + 1)
+        return
+    if polyfill.cost:
+        yield from _routes(route, index + 1)
+    cost = route.cost + (-1 if polyfill.is_faster(call) else polyfill.cost)
+    yield from _routes(Route((*route.polyfills, (polyfill, call)), simpler, cost), index + 1)

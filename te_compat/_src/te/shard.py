@@ -1,17 +1,21 @@
 """The forward and backward pass on one device's share of the batch and heads."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 
+from te_compat._src.jax_ext import lowering
 from te_compat._src.segments.spans import Spans
-from te_compat._src.te import bindings, slots
+from te_compat._src.te import bindings, capabilities, slots
 from te_compat._src.te.buffers import BackwardInputs, Gradients, Inputs, Outputs
 from te_compat._src.te.detect import detect
 from te_compat._src.te.kernel_call import KernelCall
+from te_compat._src.te.known_faults import OVERFLOWS
+from te_compat.errors import UnsupportedError
 
 _Result = TypeVar("_Result")
 
@@ -24,7 +28,8 @@ def labels(call: KernelCall, inputs: Inputs) -> tuple[Any, Any]:
         "batch _",
         "batch heads _",
     )
-    bias = "batch heads _ _" if _has_bias_for_each_row(inputs) else "_ heads _ _"
+    rows, heads = (1, 1) if inputs.bias is None else inputs.bias.shape[:2]
+    bias = f"{'batch' if rows > 1 else '_'} {'heads' if heads == call.heads else '_'} _ _"
     lse = "batch _ heads" if call.packed else "batch heads _"
     return (
         Inputs._make([queries, keys, keys, bias, "heads", Spans(*[spans] * 5), states, None]),
@@ -33,9 +38,9 @@ def labels(call: KernelCall, inputs: Inputs) -> tuple[Any, Any]:
 
 
 def forward(call: KernelCall, inputs: Inputs) -> Outputs:
-    inputs = _with_both_sides(inputs)
+    inputs = _guard_offsets(call, _with_both_sides(inputs))
     batch, _, heads, _ = inputs.query.shape
-    output, lse, state = _run(call, _kernel_inputs(inputs), partial(bindings.forward, call))
+    output, lse, state = _run(call, _kernel_inputs(call, inputs), partial(bindings.forward, call))
     output, spans = _heads_to_rows(output, batch), inputs.spans
     if spans is not None and call.layout == "padded":
         output = _zero_padding(output, spans.q_length)
@@ -48,7 +53,7 @@ def forward(call: KernelCall, inputs: Inputs) -> Outputs:
     outputs = Outputs(
         output, lse.reshape((batch, -1, heads) if call.packed else (batch, heads, -1))
     )
-    # How CK lays out the packed log-sum-exp is not known, so it counts as tied to the shard too.
+    # CK's builds differ in how they lay out the packed log-sum-exp, so it is tied to the shard too.
     unknown = call.packed and detect().backend == "rocm"
     if call.options.dropout_rate or _is_by_slot(call, lse) or unknown:
         words = jnp.append(state[0], _shard_tag(inputs))
@@ -60,7 +65,7 @@ def backward(call: KernelCall, arrays: BackwardInputs) -> Gradients:
     inputs, outputs, cotangent = arrays
     assert outputs.lse is not None
     inputs = _with_both_sides(inputs)
-    kernel_inputs = _kernel_inputs(inputs)
+    kernel_inputs = _kernel_inputs(call, inputs)
     declared = jax.eval_shape(partial(bindings.forward, call), kernel_inputs)
     lse = outputs.lse.reshape(declared.lse.shape)
     state = bindings.unused_words(declared.rng_state.shape)
@@ -71,7 +76,7 @@ def backward(call: KernelCall, arrays: BackwardInputs) -> Gradients:
         state = jnp.broadcast_to(words[:-1], state.shape)
         lse = jnp.where(words[-1] == _shard_tag(inputs), lse, jnp.nan)
     output = outputs.output
-    if _has_bias_for_each_row(inputs):
+    if _has_bias_for_each_row(call, inputs):
         output, cotangent = _rows_to_heads(output), _rows_to_heads(cotangent)
 
     def kernel(inputs: Inputs) -> Gradients:
@@ -83,10 +88,14 @@ def backward(call: KernelCall, arrays: BackwardInputs) -> Gradients:
     if inputs.spans is not None and call.layout == "padded":
         query = _zero_padding(query, inputs.spans.q_length)
         key, value = (_zero_padding(x, inputs.spans.kv_length) for x in (key, value))
+    if inputs.spans is not None and call.packed and detect().backend == "rocm":
+        # Some builds never write the gradients of the keys before a row's first document.
+        used = covered(inputs.spans.kv_start, inputs.spans.kv_length, call.kv_length)
+        key, value = (jnp.where(used[..., None, None], x, 0) for x in (key, value))
     bias = gradients.bias
     if inputs.bias is not None and bias is not None:
         bias = bias.reshape(inputs.bias.shape)
-    return Gradients(query, key, value, bias, _sink_gradient(call, arrays))
+    return Gradients(query, key, value, bias)
 
 
 def _with_both_sides(inputs: Inputs) -> Inputs:
@@ -116,16 +125,30 @@ def _write_nan(output: jax.Array, tokens: jax.Array) -> jax.Array:
     return output.at[at].set(jnp.nan, mode="drop", unique_indices=True)
 
 
-def _sink_gradient(call: KernelCall, arrays: BackwardInputs) -> jax.Array | None:
-    """A sink takes its share of each query's weight away from the output."""
-    sinks, (output, lse, _) = arrays.inputs.sinks, arrays.outputs
-    if sinks is None or lse is None:
-        return None
-    output, cotangent = output.astype(jnp.float32), arrays.cotangent.astype(jnp.float32)
-    # At padding the output is zero, and the log-sum-exp and the cotangent may hold anything.
-    overlap = jnp.where(output == 0, 0, output * cotangent).sum(axis=3)
-    share = jnp.exp(sinks[None, None] - (lse if call.packed else lse.swapaxes(1, 2)))
-    return -jnp.where(overlap == 0, 0, share * overlap).sum(axis=(0, 1))
+def covered(start: jax.Array, length: jax.Array, tokens: int) -> jax.Array:
+    """``bool[batch, tokens]``: the tokens that lie in a document.
+
+    The rows are indexed explicitly, because JAX 0.4 crashes on a scatter under vmap inside a
+    partitioned call.
+    """
+    row, ends = jnp.arange(len(start))[:, None], jnp.zeros((len(start), tokens), jnp.int32)
+    ends = ends.at[row, start].max(jnp.where(length > 0, start + length, 0), mode="drop")
+    return jax.lax.cummax(ends, axis=1) > jnp.arange(tokens)[None]
+
+
+def _guard_offsets(call: KernelCall, inputs: Inputs) -> Inputs:
+    """The plan guessed a shard's size. If this one is too large and is lowered, raise."""
+    (batch, _, heads, _), kv_heads = inputs.query.shape, inputs.key.shape[2]
+    own = replace(call, batch=batch, heads=heads, kv_heads=kv_heads, devices=1)
+    faults = [x for x in OVERFLOWS if x.affects(own) and x.is_in(capabilities.machine())]
+    if not faults or inputs.spans is None:
+        return inputs
+
+    def refuse(_: Any) -> None:
+        raise UnsupportedError(faults[0].feature, faults[0].effect, str(own), faults[0].suggestion)
+
+    q_length = lowering.with_hook(inputs.spans.q_length, refuse)
+    return inputs._replace(spans=inputs.spans._replace(q_length=q_length))
 
 
 def _shard_tag(inputs: Inputs) -> jax.Array:
@@ -143,12 +166,13 @@ def _zero_padding(array: jax.Array, lengths: jax.Array) -> jax.Array:
     return jnp.where((jnp.arange(array.shape[1])[None] < lengths)[..., None, None], array, 0)
 
 
-def _has_bias_for_each_row(inputs: Inputs) -> bool:
-    return inputs.bias is not None and len(inputs.bias) > 1
+def _has_bias_for_each_row(call: KernelCall, inputs: Inputs) -> bool:
+    """A mask does not count, because it needs no gradient."""
+    return inputs.bias is not None and len(inputs.bias) > 1 and not call.bias_is_mask
 
 
-def _kernel_inputs(inputs: Inputs) -> Inputs:
-    if inputs.bias is None or not _has_bias_for_each_row(inputs):
+def _kernel_inputs(call: KernelCall, inputs: Inputs) -> Inputs:
+    if inputs.bias is None or not _has_bias_for_each_row(call, inputs):
         return inputs
     # Before 2.13 the kernel writes the gradient only of a [1, heads, q, kv] bias. For any other
     # shape it leaves the buffer as it found it. So the rows become further heads of one row.

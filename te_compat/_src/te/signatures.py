@@ -13,7 +13,11 @@ def takes(function: Callable[..., Any], name: str) -> bool:
 
 
 def call(function: Callable[..., Any], **offered: Any) -> Any:
-    """Call `function` with those of the `offered` arguments that it names.
+    return function(**select(function, offered))
+
+
+def select(function: Callable[..., Any], offered: dict[str, Any]) -> dict[str, Any]:
+    """Those of the `offered` arguments that `function` names.
 
     The caller must have checked, with `takes`, any argument whose loss would change the result.
     """
@@ -29,4 +33,4 @@ def call(function: Callable[..., Any], **offered: Any) -> Any:
                 found=f"{detect()}, which also requires {name!r}",
                 mend="Upgrade te_compat, or install a TransformerEngine release that it lists.",
             )
-    return function(**arguments)
+    return arguments

@@ -11,33 +11,37 @@ from te_compat._src.segments.spans import Spans
 Result = TypeVar("Result")
 
 # An unused slot costs 0.7 microseconds, and a token costs at least 2 nanoseconds for each head.
-# So one slot for each 8,192 tokens x heads adds under 5%.
-_TOKEN_HEADS_PER_SLOT = 8192
-_FEWEST_SLOTS = 8
+# So one slot for each 2,048 tokens x heads adds at most 17%, and far less with usual documents.
+_TOKEN_HEADS_PER_SLOT = 2048
+_USUAL_DOCUMENT = 128
 _SHORTEST_DOCUMENT = 16
+_FEWEST_SLOTS = 8
+_FREE_SLOTS = 32
+"""So many slots in a batch cost no measurable time."""
 
 
-def sizes_on_offer(slots: int, heads: int) -> list[int]:
-    """Each size is a kernel to compile. So they grow fourfold, and end where documents get tiny."""
-    sizes = [max(min(slots * heads // _TOKEN_HEADS_PER_SLOT, slots // 64), _FEWEST_SLOTS)]
-    while sizes[-1] < slots // _SHORTEST_DOCUMENT:
-        sizes.append(4 * sizes[-1])
-    return [size for size in sizes if 4 * size <= slots]
+def sizes_on_offer(batch: int, slots: int, heads: int) -> list[int]:
+    """Each size is a kernel to compile, so there is one for usual and one for tiny documents."""
+    usual = min(slots * heads // _TOKEN_HEADS_PER_SLOT, slots // _USUAL_DOCUMENT)
+    usual, tiny = max(usual, _FEWEST_SLOTS, _FREE_SLOTS // batch), slots // _SHORTEST_DOCUMENT
+    if 4 * usual > slots:
+        return []
+    return [usual, tiny] if tiny >= 4 * usual else [usual]
 
 
 def with_fewest_slots(spans: Spans, heads: int, run: Callable[[Spans], Result]) -> Result:
     """``run(spans)``, with the spans cut to the smallest size that holds all their documents."""
-    slots = spans.q_length.shape[1]
-    sizes = sizes_on_offer(slots, heads)
-    if not sizes:
-        return run(spans)
-
-    def branch(size: int) -> Callable[[], Result]:
-        return lambda: run(spans.with_slots(size))
-
+    batch, slots = spans.q_length.shape
     needed = jnp.where(spans.q_length > 0, jnp.arange(1, slots + 1)[None], 0).max()
-    too_small = (needed > jnp.array(sizes)).sum()
-    smallest, *others = map(branch, [*sizes, slots])
-    # In a CUDA graph each branch of a switch takes time, even if it is not taken. So the usual
-    # case gets a branch of its own, ahead of the switch.
-    return lax.cond(too_small == 0, smallest, lambda: lax.switch(too_small - 1, others))
+
+    def first_that_fits(sizes: list[int]) -> Result:
+        if not sizes:
+            return run(spans)
+        # In a CUDA graph each branch of a switch takes time, even if it is not taken. Nested
+        # conditions spare the usual case that.
+        size, *larger = sizes
+        return lax.cond(
+            needed <= size, lambda: run(spans.with_slots(size)), lambda: first_that_fits(larger)
+        )
+
+    return first_that_fits(sizes_on_offer(batch, slots, heads))

@@ -23,7 +23,9 @@ def visit_all(
 
     def keys_of_each_step(gathered: Keys) -> list[Keys]:
         if schedule[0].hops is None:
-            return [Keys(*map(whole_row, gathered))] * len(schedule)
+            key, value = map(whole_row, gathered)
+            lengths = [step.call.kv_length for step in schedule]
+            return [Keys(key[:, :, :length], value[:, :, :length]) for length in lengths]
         # One gather serves all steps, so that its transpose is one scatter.
         sources = (rank[0] - jnp.arange(len(schedule), dtype=jnp.int32)[:, None]) % order.ranks
         key, value = (array[:, sources] for array in gathered)

@@ -4,8 +4,9 @@ Tensors are ``[batch, ranks, tokens, heads, size]``. Usually a device holds one 
 names the mesh axes along which the ranks lie. If a device holds all ranks, `over` is empty.
 """
 
+from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +20,8 @@ from te_compat._src.te.buffers import BackwardInputs, Gradients, Inputs, Outputs
 from te_compat._src.te.context import all_gather, ring, steps
 from te_compat._src.te.context.steps import Keys, Step, Visit
 from te_compat._src.te.kernel_call import KernelCall
+
+_Result = TypeVar("_Result")
 
 _QUERIES, _KEYS = "batch ranks _ heads _", "batch ranks _ kv_heads _"
 LABELS = (
@@ -39,12 +42,15 @@ def forward(call: KernelCall, inputs: Inputs, over: MeshAxes) -> Outputs:
 
     def visit(step: Step, keys: Keys) -> None:
         nonlocal output, lse
-        part = _on_ranks(_forward_step, step.call, _step_inputs(call, step, inputs, keys))
-        before, lse = lse, jnp.logaddexp(lse, part.lse)
-        output = (
-            output * jnp.exp(before - lse)[..., None]
-            + part.output.astype(jnp.float32) * jnp.exp(part.lse - lse)[..., None]
-        )
+        step_inputs = _step_inputs(call, step, inputs, keys)
+
+        def merged() -> tuple[jax.Array, jax.Array]:
+            part = _on_ranks(_forward_step, step.call, step_inputs)
+            total = jnp.logaddexp(lse, part.lse)
+            old, new = (jnp.exp(share - total)[..., None] for share in (lse, part.lse))
+            return output * old + part.output.astype(jnp.float32) * new, total
+
+        output, lse = _unless_empty(call, step, step_inputs, merged, (output, lse))
 
     _visit_all(call, inputs, over, visit)
     if inputs.spans is not None and inputs.spans.nan_tokens is not None:
@@ -60,9 +66,14 @@ def backward(call: KernelCall, arrays: BackwardInputs, over: MeshAxes) -> Gradie
     def visit(step: Step, keys: Keys) -> Keys:
         nonlocal d_query
         step_arrays = arrays._replace(inputs=_step_inputs(call, step, inputs, keys))
-        part = _cast(_on_ranks(shard.backward, step.call, step_arrays), jnp.float32)
-        d_query += part.query
-        return Keys(part.key, part.value)
+
+        def added() -> tuple[jax.Array, Keys]:
+            part = _on_ranks(shard.backward, step.call, step_arrays)
+            return d_query + part.query.astype(jnp.float32), Keys(part.key, part.value)
+
+        unchanged = d_query, jax.tree.map(jnp.zeros_like, keys)
+        d_query, d_keys = _unless_empty(call, step, step_arrays.inputs, added, unchanged)
+        return _cast(d_keys, jnp.float32)
 
     d_keys = _visit_all(call, inputs, over, visit)
     assert d_keys is not None
@@ -75,6 +86,16 @@ def _visit_all(call: KernelCall, inputs: Inputs, over: MeshAxes, visit: Visit) -
         assert inputs.rank is not None
         return all_gather.visit_all(call, inputs.rank, keys, over, visit)
     return ring.visit_all(call, keys, over, visit)
+
+
+def _unless_empty(
+    call: KernelCall, step: Step, inputs: Inputs, run: Callable[[], _Result], otherwise: _Result
+) -> _Result:
+    """In a ring over chunks, short documents leave most steps with nothing to do."""
+    assert call.order is not None and inputs.spans is not None
+    if not step.hops or call.order.kind == "striped" or call.order.ranks < 4:
+        return run()
+    return lax.cond(inputs.spans.q_length.any(), run, lambda: otherwise)
 
 
 def _step_inputs(call: KernelCall, step: Step, inputs: Inputs, keys: Keys) -> Inputs:
@@ -97,12 +118,8 @@ def _on_ranks(function: Any, call: KernelCall, arrays: Any) -> Any:
 def _forward_step(call: KernelCall, inputs: Inputs) -> Outputs:
     output, lse, _ = shard.forward(call, inputs)
     assert inputs.spans is not None and lse is not None
-    # Before 2.2 the log-sum-exp outside the spans is rubbish. The rows are indexed explicitly,
-    # because JAX 0.4 crashes on a scatter under vmap inside a partitioned call.
-    start, length = inputs.spans.q_start, inputs.spans.q_length
-    row, ends = jnp.arange(len(start))[:, None], jnp.zeros(lse.shape[:2], jnp.int32)
-    ends = ends.at[row, start].max(start + length, mode="drop")
-    inside = lax.cummax(ends, axis=1) > jnp.arange(call.q_length)[None]
+    # Before 2.2 the log-sum-exp outside the spans is rubbish.
+    inside = shard.covered(inputs.spans.q_start, inputs.spans.q_length, call.q_length)
     return Outputs(output, jnp.where(inside[..., None], lse, _NO_KEYS))
 
 

@@ -37,6 +37,22 @@ Visit = Callable[[Step, Keys], Keys | None]
 """Runs one step on these keys. In the backward pass it returns their gradients."""
 
 
+def lack(call: KernelCall) -> str | None:
+    """What in `call` the steps cannot compute."""
+    assert call.order is not None
+    is_striped = call.order.kind == "striped"
+    lacks = {
+        "bias": call.has_bias,
+        "a dense mask": call.has_mask,
+        "dropout": call.options.dropout_rate,
+        "cross-attention": not call.aligned,
+        "a window that reaches past the diagonal": call.window and not call.causal,
+        "a window over chunks of the row": call.window and not (call.gathers or is_striped),
+        f"stripes of {call.order.stripe} tokens": call.causal and call.order.stripe > 1,
+    }
+    return " and ".join(name for name, is_lacking in lacks.items() if is_lacking) or None
+
+
 def schedule(call: KernelCall) -> list[Step]:
     assert call.order is not None
     order, options = call.order, call.options
@@ -45,9 +61,10 @@ def schedule(call: KernelCall) -> list[Step]:
     def on_rank(kv_length: int = share, aligned: bool = False, **mask: Any) -> KernelCall:
         return replace(
             call,
-            options=replace(options, **mask),
+            options=replace(options, returns_lse=True, **mask),
             order=None,
-            keeps_lse=True,
+            merges_sinks=False,
+            devices=max(call.devices // order.ranks, 1),
             aligned=aligned,
             q_length=share,
             kv_length=kv_length,
@@ -64,8 +81,9 @@ def schedule(call: KernelCall) -> list[Step]:
             for hops in range(order.ranks if left is None else min(order.ranks, left + 1))
         ]
     if call.gathers and call.causal:
-        chunks = share // order.chunk_size(call.q_length)
-        return [Step(on_rank(call.kv_length, bottom_right=True), None, at) for at in range(chunks)]
+        # A rank's early chunk lies in the first half of the row, and sees no key beyond it.
+        keys = [call.kv_length // 2] * (order.kind == "mirrored") + [call.kv_length]
+        return [Step(on_rank(n, bottom_right=True), None, at) for at, n in enumerate(keys)]
     if call.gathers:
         return [Step(on_rank(call.kv_length), None)]
     others = [Step(on_rank(right=None), hops) for hops in range(1, order.ranks)]

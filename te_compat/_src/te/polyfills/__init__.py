@@ -1,14 +1,33 @@
 """Features that we build from others, one in each file.
 
 A polyfill is an ordinary function around a simpler call. `POLYFILLS` lists them from the
-outermost to the innermost.
+outermost to the innermost. The planner takes the cheapest choice of them that the kernel serves.
 """
 
-from te_compat._src.te.polyfills import bias_dtype, padding_mask, spare_keys, zero_scale
+from te_compat._src.te.polyfills import (
+    centred_bias,
+    chunked_order,
+    document_per_row,
+    head_sizes,
+    mask_as_bias,
+    merged_sinks,
+    padded_rows,
+    padding_mask,
+    repeated_keys,
+    spare_keys,
+    zero_scale,
+)
 
 POLYFILLS = (
     zero_scale.POLYFILL,
-    spare_keys.POLYFILL,
-    bias_dtype.POLYFILL,
+    chunked_order.POLYFILL,
+    document_per_row.POLYFILL,
+    mask_as_bias.POLYFILL,
     padding_mask.POLYFILL,
+    spare_keys.POLYFILL,
+    padded_rows.POLYFILL,
+    centred_bias.POLYFILL,
+    repeated_keys.POLYFILL,
+    *head_sizes.POLYFILLS,
+    merged_sinks.POLYFILL,
 )

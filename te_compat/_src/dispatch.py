@@ -1,0 +1,85 @@
+"""Running a `Call`: find its documents, and hand it to the first implementation that serves it."""
+
+import logging
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+
+from te_compat._src.call import Call, Operands, Results
+from te_compat._src.jax_ext import lowering, meshes
+from te_compat._src.jax_ext.reverse_mode import reverse_mode_only
+from te_compat._src.segments import debugging
+from te_compat._src.segments.sources import Source
+from te_compat._src.segments.spans import RowLengths, Spans, whole_rows
+from te_compat._src.xla import attention as xla
+from te_compat.errors import UnsupportedError
+
+_logger = logging.getLogger("te_compat")
+
+
+def attend(call: Call) -> Results:
+    """Run `call`, leaving any explicit mesh axes to the compiler."""
+
+    def run(arrays: tuple[Operands, Source | None, RowLengths]) -> Results:
+        operands, segments, lengths = arrays
+        operands = reverse_mode_only(operands)
+        return _dispatch(replace(call, operands=operands, segments=segments, lengths=lengths))
+
+    query, options = call.operands.query, call.options
+    like = Results._make(
+        [
+            query,
+            meshes.Axes(query, slice(3)) if options.returns_lse else None,
+            meshes.Axes(query, slice(2, 3)) if options.returns_max_logit else None,
+        ]
+    )
+    return meshes.with_auto_axes(run, (call.operands, call.segments, call.lengths), like=like)
+
+
+def _dispatch(call: Call) -> Results:
+    spans = _find_spans(call)
+    if call.implementations[0] == "te":
+        # Imported here, so that a change in the JAX internals that it uses cannot break "xla".
+        from te_compat._src.te import attention as te
+
+        if "xla" not in call.implementations:
+            return te.attend(call, spans, must_train=False)
+        try:
+            return te.attend(call, spans, must_train=True)
+        except UnsupportedError as refusal:
+            reason = f'"te" does not support {refusal.feature}, which needs {refusal.needs}'
+    elif call.follows_backend:
+        reason = "JAX's default backend is no GPU"
+        spans = spans or _whole_rows(call)
+        spans = spans._replace(q_length=lowering.with_hook(spans.q_length, _warn_on_a_gpu))
+    else:
+        reason = "it was asked for"
+    _logger.info('Attention over %s runs on "xla", because %s.', call.operands.query.shape, reason)
+    return xla.attend(call, spans)
+
+
+def _find_spans(call: Call) -> Spans | None:
+    """None if one document fills each row."""
+    parallel, q_length = call.context_parallel, call.operands.query.shape[1]
+    in_steps = parallel is not None and parallel._runs_in_steps
+    arguments = call.max_segments, call.order, in_steps and q_length == call.operands.key.shape[1]
+    spans = None
+    if call.segments is not None:
+        debugging.report_bad_rows(lambda source: source.spans(*arguments), call.segments)
+        spans = call.segments.spans(*arguments)
+    return (spans or _whole_rows(call)).cut_to(call.lengths) if call.lengths.are_given else spans
+
+
+def _whole_rows(call: Call) -> Spans:
+    batch, q_length = call.operands.query.shape[:2]
+    return whole_rows(batch, q_length, call.operands.key.shape[1])
+
+
+def _warn_on_a_gpu(platforms: Sequence[str]) -> None:
+    if {"cuda", "rocm", "gpu"} & set(platforms):
+        warnings.warn(
+            'te_compat chose the slower "xla" attention, because JAX\'s default backend is no GPU, '
+            'but this program is lowered for one. Pass implementation="te" or "xla", or set '
+            "TE_COMPAT_IMPLEMENTATION.",
+            stacklevel=2,
+        )

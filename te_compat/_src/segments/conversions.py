@@ -1,0 +1,122 @@
+"""`to_segment_ids`: ids from the other ways in which data loaders describe packing."""
+
+import sys
+from typing import Any
+
+from te_compat._src.arguments import scalars
+from te_compat._src.segments.arrays import (
+    Array,
+    as_array,
+    columns,
+    cummax,
+    cumsum,
+    namespace,
+    on_host,
+    previous,
+    put,
+)
+from te_compat._src.segments.bad_rows import Fault, find_bad_rows
+from te_compat._src.segments.lengths import as_int32
+from te_compat.errors import ArgumentError
+
+
+def to_segment_ids(
+    *, positions: Any = None, lengths: Any = None, cu_seqlens: Any = None, length: int | None = None
+) -> Any:
+    """Segment ids from exactly one of `positions`, `lengths` and `cu_seqlens`.
+
+    Args:
+        positions: ``[batch, length]``. A document starts at each 0, and at a row's first token.
+            Negative positions are padding.
+        lengths: ``[batch, documents]``. A length of 0 or less is an unused slot.
+        cu_seqlens: ``[documents + 1]`` for one row, or ``[batch, documents + 1]``: where each
+            document starts, and where the last ends. Fill a row up with its last value, 0 or -1.
+        length: The length of a row. Needed with `lengths` and `cu_seqlens`.
+
+    Returns:
+        ``int32[batch, length]``, a JAX array if the input is one. Ids count from 1, and 0 is
+        padding. An unused slot keeps its number, so two sides with the same slots match. A traced
+        row that does not fit becomes a bad row, for which `fused_attention` gives NaN.
+
+    Raises:
+        SegmentError: The input is concrete, and a row's documents do not fit or run backwards.
+        ArgumentError: An argument has the wrong type, shape or value.
+    """
+    given = {"positions": positions, "lengths": lengths, "cu_seqlens": cu_seqlens}
+    names = [name for name, value in given.items() if value is not None]
+    if len(names) != 1:
+        raise ArgumentError(
+            f"Pass exactly one of positions, lengths and cu_seqlens, not {names or 'none'}."
+        )
+    name, value = names[0], given[names[0]]
+    length = None if length is None else scalars.integer("length", length, least=1)
+    jax = sys.modules.get("jax")
+    if jax is None or not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value)):
+        return _convert(name, value, length)
+    from te_compat._src.jax_ext import flags, meshes
+    from te_compat._src.segments import debugging
+
+    def convert(value: Any) -> Any:
+        return jax.numpy.asarray(_convert(name, value, length))
+
+    with flags.standard_flags():
+        rank = len(getattr(value, "shape", ()))
+        if rank == 2:
+            debugging.report_bad_rows(lambda rows: _convert(name, rows, length), value)
+        like = meshes.Axes(value, slice(rank if name == "positions" else rank - 1))
+        return meshes.with_auto_axes(convert, value, like=like)
+
+
+def _convert(name: str, value: Any, length: int | None) -> Array:
+    array = as_int32(name, as_array(name, value))
+    if name == "cu_seqlens" and array.ndim == 1:
+        array = array[None]
+    if array.ndim != 2 or not len(array) or array.shape[1] < 1 + (name == "cu_seqlens"):
+        raise ArgumentError(
+            f"{name} must have one row for each row of the batch, and none empty, not the shape "
+            f"{array.shape}. Give a single row as {name}[None]."
+            + " For one document in each row, write lengths[:, None]."
+            * (name == "lengths")
+        )
+    if name == "positions":
+        if length not in (None, array.shape[1]):
+            raise ArgumentError(
+                f"length is {length}, but positions has {array.shape[1]} columns. Leave length out."
+            )
+        real = array >= 0
+        return namespace(array).where(real, cumsum(real & ((array == 0) | ~previous(real))), 0)
+    if length is None:
+        raise ArgumentError(f"{name} does not show how long a row is. Pass that as length.")
+    return (_from_lengths if name == "lengths" else _from_offsets)(array, length)
+
+
+def _from_lengths(lengths: Array, length: int) -> Array:
+    # Clipped, and cummax, so that no sum can overflow its way back into the row.
+    ends = cummax(cumsum(namespace(lengths).clip(lengths, 0, length + 1)))
+    return _from_extents(previous(ends), ends, length, [])
+
+
+def _from_offsets(offsets: Array, length: int) -> Array:
+    highest = cummax(offsets)
+    # Filling is 0 or less, and only more of it may follow.
+    is_filling = cummax(offsets[:, ::-1])[:, ::-1] <= 0
+    backwards = Fault(
+        ((offsets < highest) & ~is_filling).any(axis=1) | (offsets[:, 0] < 0),
+        lambda _: "its cu_seqlens are negative or decrease",
+        "Give the running sum of the lengths, starting with 0; or pass the lengths as lengths.",
+    )
+    return _from_extents(highest[:, :-1], highest[:, 1:], length, [backwards])
+
+
+def _from_extents(starts: Array, ends: Array, length: int, faults: list[Fault]) -> Array:
+    xp = namespace(starts, ends)
+    too_long = Fault(
+        ends[:, -1] > length,
+        lambda _: f"its documents take more than the {length} tokens of a row",
+        "Pass the rows' true length, and count each row's tokens from its own start.",
+    )
+    bad = find_bad_rows([*faults, too_long])
+    ids = cummax(put(length, xp.maximum(starts, 0), columns(starts) + 1, where=ends > starts))
+    ids = xp.where(columns(ids) < ends[:, -1:], ids, 0)
+    # A row with both 0 and -1 is bad to whatever reads ids, with or without a limit.
+    return ids if on_host(bad) else xp.where(bad[:, None], columns(ids) % 2 - 1, ids)

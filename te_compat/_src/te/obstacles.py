@@ -1,0 +1,51 @@
+"""Whether the kernel computes a call right as it is, with no polyfill."""
+
+from typing import NamedTuple
+
+from te_compat._src.te import bindings, capabilities
+from te_compat._src.te.context import steps
+from te_compat._src.te.kernel_call import KernelCall
+from te_compat._src.te.known_faults import KnownFault
+
+
+class Obstacle(NamedTuple):
+    reason: str
+    fault: KnownFault | None = None
+
+
+def find(call: KernelCall, faults: list[KnownFault]) -> Obstacle | None:
+    """`faults` are those of this installation."""
+    if call.order is not None:
+        if lack := steps.lack(call):
+            return Obstacle(f"a ring or an all-gather cannot take {lack}")
+        if call.has_sinks:
+            return Obstacle("a query meets its keys in several steps, and its sink only once")
+        calls = dict.fromkeys(step.call for step in steps.schedule(call))
+        return next(filter(None, (find(step, faults) for step in calls)), None)
+    for fault in faults:
+        if fault.handling != "warned" and fault.affects(call):
+            return Obstacle(f"there is a known fault of {fault.summary}", fault)
+    if lack := _lack(call):
+        return Obstacle(f"the kernel takes no {lack}")
+    if not bindings.has_kernel(call):
+        return Obstacle("TransformerEngine has no kernel for the call as it is")
+    reads_lse = call.keeps_lse or (call.has_sinks and call.backward)
+    if call.packed and reads_lse and not capabilities.has_lse_by_token(call):
+        return Obstacle("this kernel does not keep packed statistics token by token")
+    return None
+
+
+def _lack(call: KernelCall) -> str | None:
+    """What the kernel lacks although TransformerEngine's gate does not always say so."""
+    has_extras = call.has_bias or call.options.dropout_rate > 0
+    lacks = {
+        "dense mask": call.has_mask,
+        "bias together with segments or padding": call.has_bias and call.layout != "full",
+        "bias or dropout with bottom-right alignment": has_extras and call.options.bottom_right,
+        "non-causal window with bottom-right alignment": (
+            call.options.bottom_right and not call.causal
+        ),
+        "sinks for a single query": call.has_sinks and call.q_length == 1,
+        "backward pass for a single token": call.backward and call.q_length == call.kv_length == 1,
+    }
+    return next((name for name, is_lacking in lacks.items() if is_lacking), None)

@@ -1,0 +1,44 @@
+"""Heads padded with zeros to a size that the kernel has. Zeros add nothing to a product."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from te_compat._src.call import Operands, Results
+from te_compat._src.segments.spans import Spans
+from te_compat._src.te.kernel_call import KernelCall
+from te_compat._src.te.polyfills.base import Attend, Polyfill, padded
+
+_Sizes = tuple[int, int]
+"""The head size of query and key, and that of value."""
+
+
+def _polyfill(name: str, cost: float, grow: Callable[[int, int], _Sizes]) -> Polyfill:
+    def simplify(call: KernelCall) -> KernelCall:
+        qk_dim, v_dim = grow(call.qk_dim, call.v_dim)
+        return replace(call, qk_dim=qk_dim, v_dim=v_dim)
+
+    def run(call: KernelCall, attend: Attend, operands: Operands, spans: Spans | None) -> Results:
+        qk_dim, v_dim = grow(call.qk_dim, call.v_dim)
+        query, key, value = map(padded, operands[:3], (3, 3, 3), (qk_dim, qk_dim, v_dim))
+        results = attend(operands._replace(query=query, key=key, value=value), spans)
+        return results._replace(output=results.output[..., : call.v_dim])
+
+    return Polyfill(f"heads padded to {name}", cost, simplify, run)
+
+
+def _multiples_of(step: int) -> Callable[[int, int], _Sizes]:
+    return lambda qk_dim, v_dim: (qk_dim + -qk_dim % step, v_dim + -v_dim % step)
+
+
+def _latent(qk_dim: int, v_dim: int) -> _Sizes:
+    """DeepSeek's sizes, for which there are kernels that take no others above 128."""
+    return (192, 128) if 128 < qk_dim <= 192 and v_dim <= 128 else (qk_dim, v_dim)
+
+
+POLYFILLS = (
+    _polyfill("a multiple of 8", 3, _multiples_of(8)),
+    _polyfill("a multiple of 16", 3.5, _multiples_of(16)),
+    _polyfill("192 and 128", 4, _latent),
+    _polyfill("one size", 5, lambda *sizes: (max(sizes), max(sizes))),
+    _polyfill("256", 10, lambda *sizes: (256, 256) if 128 < max(sizes) < 256 else sizes),
+)

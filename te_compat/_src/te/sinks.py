@@ -1,0 +1,28 @@
+"""Sinks in terms of the log-sum-exp. A sink takes a share of each query's weight.
+
+Arrays are ``[batch, tokens..., heads]``, with a last axis for the head size where there is one.
+"""
+
+import jax
+import jax.numpy as jnp
+
+
+def merge(output: jax.Array, lse: jax.Array, sinks: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The output and log-sum-exp that the kernel would have given with these sinks.
+
+    Given those two, the plain backward kernel yields the gradients of query, key and value.
+    """
+    # At padding the output is zero, and the log-sum-exp may hold anything.
+    kept = jnp.where(jnp.isfinite(lse), jax.nn.sigmoid(lse - sinks), 1)
+    return (output * kept[..., None]).astype(output.dtype), jnp.logaddexp(lse, sinks)
+
+
+def gradient(
+    output: jax.Array, lse: jax.Array, sinks: jax.Array, cotangent: jax.Array
+) -> jax.Array:
+    """`output` and `lse` include the sinks."""
+    output, cotangent = output.astype(jnp.float32), cotangent.astype(jnp.float32)
+    overlap = jnp.where(output == 0, 0, output * cotangent).sum(axis=-1)
+    each = -jnp.where(overlap == 0, 0, jnp.exp(sinks - lse) * overlap)
+    shape = (1,) * (each.ndim - sinks.ndim) + sinks.shape
+    return each.sum([axis for axis, size in enumerate(shape) if size == 1]).reshape(sinks.shape)

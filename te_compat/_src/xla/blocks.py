@@ -1,0 +1,101 @@
+"""Cutting the operands into blocks, and choosing which query blocks run together.
+
+Axes: b is the batch, i and j count query and key blocks, q and k the tokens in one, g the key
+heads, r the query heads that share one, d the head size, and n the query blocks of a row that run
+together.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from te_compat._src.call import Operands
+
+_BLOCK = 256
+# One block of queries leaves most of a GPU idle, so it takes this many heads of blocks at a time.
+_HEADS_AT_ONCE = 256
+_MOST_TOGETHER = 8
+
+
+class Blocks(NamedTuple):
+    query: jax.Array  # biqgrd
+    key: jax.Array  # bjkgd
+    value: jax.Array  # bjkgd
+    bias: jax.Array | None  # bijgrqk, with 1 for any axis that broadcasts
+    sinks: jax.Array | None  # gr
+    mask: jax.Array | None  # as the bias
+    seed: jax.Array | None
+    first: jax.Array  # biq: the first key that a query sees
+    stop: jax.Array  # biq: one past the last
+
+    @property
+    def accumulator(self) -> jnp.dtype:
+        """The dtype of sums and of the softmax."""
+        return jnp.promote_types(self.query.dtype, jnp.float32)
+
+
+def cut(operands: Operands, first: jax.Array, stop: jax.Array) -> Blocks:
+    query, key, value, bias, sinks, seed, mask = operands
+    batch, q_length, heads, size = query.shape
+    groups = key.shape[2]
+    wide = jnp.float64 if query.dtype == jnp.float64 else jnp.float32
+    # An accelerator multiplies 16-bit numbers far faster. A CPU does not.
+    dtype = query.dtype if query.dtype.itemsize == 2 and not _on_a_cpu() else wide
+    q_blocks, kv_blocks = -(-q_length // _BLOCK), -(-key.shape[1] // _BLOCK)
+    q_blocks += -q_blocks % _together(batch, heads, q_blocks)
+
+    def like_logits(array: jax.Array) -> jax.Array:
+        array = array.reshape(len(array), min(groups, array.shape[1]), -1, *array.shape[2:])
+        for axis, count in (4, kv_blocks), (3, q_blocks):
+            array = _split(array, axis, count if array.shape[axis] > 1 else 1)
+        return array.transpose(0, 3, 5, 1, 2, 4, 6)
+
+    return Blocks(
+        query=_split(query.reshape(batch, q_length, groups, -1, size), 1, q_blocks).astype(dtype),
+        key=_split(key, 1, kv_blocks).astype(dtype),
+        value=_split(value, 1, kv_blocks).astype(dtype),
+        bias=None if bias is None else like_logits(bias).astype(wide),
+        sinks=None if sinks is None else sinks.reshape(groups, -1).astype(wide),
+        mask=None if mask is None else like_logits(mask),
+        seed=seed,
+        first=_split(first, 1, q_blocks),
+        stop=_split(stop, 1, q_blocks),
+    )
+
+
+def schedule(blocks: Blocks) -> jax.Array:
+    """``int32[steps, b, n]``: the query blocks of each step.
+
+    A step takes as long as its busiest block, so blocks with like amounts of work run together.
+    Each row is sorted by itself, which keeps a sharded batch sharded.
+    """
+    batch, count, _, groups, shared, _ = blocks.query.shape
+    _, touched = key_blocks(blocks.first, blocks.stop, blocks.key.shape[2])
+    order = jnp.argsort(touched, axis=1).astype(jnp.int32)
+    return order.reshape(batch, -1, _together(batch, groups * shared, count)).swapaxes(0, 1)
+
+
+def key_blocks(first: jax.Array, stop: jax.Array, size: int) -> tuple[jax.Array, jax.Array]:
+    """For each block of queries, the first key block that it touches, and how many."""
+    sees = stop > first
+    end = jnp.where(sees, -(-stop // size), 0).max(axis=-1)
+    begin = jnp.minimum(jnp.where(sees, first // size, jnp.iinfo(jnp.int32).max).min(axis=-1), end)
+    return begin, end - begin
+
+
+def _on_a_cpu() -> bool:
+    return jax.default_backend() == "cpu"
+
+
+def _together(batch: int, heads: int, q_blocks: int) -> int:
+    if _on_a_cpu():
+        return 1
+    return max(min(_HEADS_AT_ONCE // (batch * heads), _MOST_TOGETHER, q_blocks), 1)
+
+
+def _split(array: jax.Array, axis: int, blocks: int) -> jax.Array:
+    """Cut `axis` into (blocks, tokens), padding it as little as equal blocks allow."""
+    spare = -array.shape[axis] % blocks
+    array = jnp.pad(array, [(0, spare * (at == axis)) for at in range(array.ndim)])
+    return array.reshape(*array.shape[:axis], blocks, -1, *array.shape[axis + 1 :])

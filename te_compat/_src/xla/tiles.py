@@ -1,0 +1,122 @@
+"""Visiting the tiles of logits that some query blocks touch. `blocks` names the axes.
+
+Documents, causality and windows all come to one thing: each query sees a contiguous range of
+keys. A block of queries visits only the key blocks that its ranges touch.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.custom_batching import custom_vmap
+
+from te_compat._src.call import Options
+from te_compat._src.xla.blocks import Blocks, key_blocks
+
+State = TypeVar("State")
+
+
+class Tile(NamedTuple):
+    """Each of the query blocks against one block of keys."""
+
+    j: jax.Array  # bn
+    key: jax.Array  # bngkd
+    value: jax.Array  # bngkd
+    visible: jax.Array  # broadcasts to bngrqk
+    logits: jax.Array  # bngrqk, -inf where not visible
+    slope: jax.Array | float  # The derivative of the logits by the products of query and key.
+    kept: jax.Array | float  # Dropout's factor.
+
+
+def take(array: jax.Array, index: jax.Array) -> jax.Array:
+    """``array[row, index[row]]`` for each row. With vmap, a sharded batch stays sharded."""
+    return jax.vmap(lambda row, at: row.at[at].get(mode="promise_in_bounds"))(array, index)
+
+
+def take_queries(array: jax.Array, i: jax.Array) -> jax.Array:
+    """From ``biqgr...`` to ``bngrq...``."""
+    return jnp.moveaxis(take(array, i), 2, 4)
+
+
+def finite(array: jax.Array) -> jax.Array:
+    """For products in which a masked weight of 0 must not meet another document's NaN."""
+    return jnp.where(jnp.isfinite(array), array, 0)
+
+
+def sound_keys(blocks: Blocks) -> jax.Array:
+    """``bjkg``: the tokens whose key and value are finite. Others spoil what sees them."""
+    return jnp.isfinite(blocks.key).all(axis=-1) & jnp.isfinite(blocks.value).all(axis=-1)
+
+
+def logits_index(array: jax.Array, i: jax.Array, j: jax.Array) -> tuple[jax.Array, ...]:
+    """Where the tiles lie in a bias or a mask."""
+    index = jnp.arange(len(i), dtype=jnp.int32)[:, None], i, j
+    return tuple(jnp.minimum(at, n - 1) for at, n in zip(index, array.shape, strict=False))
+
+
+def fold(
+    blocks: Blocks,
+    sound: jax.Array,
+    options: Options,
+    i: jax.Array,
+    step: Callable[[State, Tile], State],
+    state: State,
+) -> State:
+    """Fold ``step(state, tile)`` over the key blocks that the query blocks `i` touch."""
+    query = take_queries(blocks.query, i)
+    first, stop = take(blocks.first, i), take(blocks.stop, i)
+    _, count, size, _, _ = blocks.key.shape
+    begin, touched = key_blocks(first, stop, size)
+
+    def visit(offset: jax.Array, state: State) -> State:
+        # A block that has run out of keys goes on to some that it cannot see.
+        column = (begin + offset)[..., None, None] * size + jnp.arange(size, dtype=jnp.int32)
+        visible = ((first[..., None] <= column) & (column < stop[..., None]))[:, :, None, None]
+        j = jnp.minimum(begin + offset, count - 1)
+        key, value = (finite(take(x, j)).swapaxes(2, 3) for x in (blocks.key, blocks.value))
+        products = jnp.einsum(
+            "bngrqd,bngkd->bngrqk", query, key, preferred_element_type=blocks.accumulator
+        )
+        logits = products * options.scale
+        slope: jax.Array | float = options.scale
+        if options.soft_cap is not None:
+            squashed = jnp.tanh(logits / options.soft_cap)
+            logits, slope = options.soft_cap * squashed, options.scale * (1 - squashed**2)
+        if blocks.bias is not None:
+            logits += blocks.bias[logits_index(blocks.bias, i, j)]
+        if blocks.mask is not None:
+            visible &= blocks.mask[logits_index(blocks.mask, i, j)]
+        logits = jnp.where(take(sound, j).swapaxes(2, 3)[:, :, :, None, None], logits, jnp.nan)
+        logits = jnp.where(visible, logits, -jnp.inf)
+        kept = _dropout(blocks.seed, options.dropout_rate, i * count + j, logits)
+        return step(state, Tile(j, key, value, visible, logits, slope, kept))
+
+    return lax.fori_loop(jnp.int32(0), _longest(touched), visit, state)
+
+
+def _dropout(
+    seed: jax.Array | None, rate: float, tiles: jax.Array, logits: jax.Array
+) -> jax.Array | float:
+    if seed is None:
+        return 1.0
+    root = jax.random.wrap_key_data(seed, impl="threefry2x32")
+
+    def draw(row: jax.Array, tile: jax.Array) -> jax.Array:
+        key = jax.random.fold_in(jax.random.fold_in(root, row), tile)
+        return jax.random.uniform(key, logits.shape[2:], jnp.float32) >= rate
+
+    kept = jax.vmap(jax.vmap(draw, (None, 0)))(jnp.arange(len(tiles)), tiles)
+    return kept.astype(logits.dtype) / (1 - rate)
+
+
+@custom_vmap
+def _longest(counts: jax.Array) -> jax.Array:
+    return counts.max()
+
+
+@_longest.def_vmap
+def _longest_of_all(size: int, batched: Any, counts: jax.Array) -> tuple[jax.Array, bool]:
+    # With a trip count for each example, vmap would copy the loop's whole state at every step.
+    return _longest(counts), False

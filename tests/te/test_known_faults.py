@@ -1,0 +1,135 @@
+"""Each known fault is avoided, refused or warned of. The model raises on a call that has one."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from te_compat import UnsupportedError, detect, fused_attention, testing
+from te_compat._src.te import known_faults, loading, plan
+from tests import checks
+from tests.checks import Shape
+from tests.environment import current
+
+pytestmark = pytest.mark.te
+
+SMALL = Shape(batch=2, q_length=24, heads=2, qk_dim=16)
+IDS = np.int32([[1] * 5 + [2] * 16 + [0] * 3, [0] * 3 + [1] * 21])
+
+
+def check(shape, ids, **options):
+    operands, d_output = shape.draw()
+    got = checks.prepared("te", operands, ids, d_output, **options)(operands, ids, d_output)
+    segments = shape.unpacked_ids() if ids is None else ids
+    checks.assert_right(got, *checks.expected(operands, d_output, segments, **options))
+
+
+def trace(shape, ids=None, backward=True, **options):
+    """Any size is cheap, because no array is made."""
+    sizes = shape.batch, shape.q_length, shape.heads, shape.qk_dim
+    x = jax.ShapeDtypeStruct(sizes, jnp.bfloat16)
+    passes = checks.both_passes(checks.attention("te", **options), backward)
+    return jax.eval_shape(passes, dict(query=x, key=x, value=x), ids, x)
+
+
+@pytest.mark.modelled
+@pytest.mark.parametrize("gpu", [80, 89, 120])
+def test_packed_input_never_reaches_a_kernel_that_writes_statistics_by_slot(machine, gpu):
+    machine.compute_capability = gpu
+    with testing.kernel_calls() as calls:
+        check(SMALL, IDS, is_causal=True)
+    assert calls and not any(call.packed for call in calls)
+
+
+@pytest.mark.modelled
+@pytest.mark.thorough
+@pytest.mark.filterwarnings("ignore:te_compat cannot avoid")
+@pytest.mark.parametrize(
+    ("cudnn", "shape", "ids", "options"),
+    [
+        ((9, 2, 1), SMALL, IDS, {}),
+        ((9, 15, 0), SMALL, None, dict(is_causal=True)),
+        ((9, 15, 0), Shape(2, 24, heads=2, extras={"bias": (24, 24)}), None, dict(is_causal=True)),
+        ((9, 16, 0), Shape(2, 24, heads=2, extras={"sinks": (2,)}), IDS, {}),
+        ((9, 19, 0), Shape(2, 24, heads=2, qk_dim=32, extras={"sinks": (2,)}), IDS, {}),
+        ((9, 14, 0), Shape(1, 1030, heads=1, qk_dim=16), None, dict(local_window_size=9)),
+        ((9, 9, 0), SMALL, IDS, dict(local_window_size=(3, None))),
+        ((9, 9, 0), Shape(2, 1, 24, heads=2), None, dict(is_causal=True)),
+        ((9, 26, 0), Shape(2, 1, 24, heads=2, extras={"sinks": (2,)}), None, {}),
+        ((9, 26, 0), Shape(2, 1, 1, heads=2), None, {}),
+        ((9, 26, 0), Shape(2, 24, heads=2, qk_dim=256, v_dim=128), IDS, {}),
+    ],
+    ids=[
+        *("unused-slots", "freed-lengths", "freed-lengths-bias", "packed-sinks", "sink-gradient"),
+        *("long-window", "open-window", "one-query", "one-query-sinks", "one-token", "256-and-128"),
+    ],
+)
+def test_a_fault_of_one_cudnn_is_avoided(machine, monkeypatch, cudnn, shape, ids, options):
+    machine.cudnn = cudnn
+    monkeypatch.setattr(current, "cudnn", cudnn)
+    check(shape, ids, **options)
+
+
+@pytest.mark.modelled
+def test_the_withdrawn_cudnn_is_refused_with_its_link(machine):
+    machine.cudnn = (9, 10, 1)
+    with pytest.raises(UnsupportedError, match=r"(?s)pull/1937.*cuDNN 9.10.2 or later"):
+        trace(SMALL, backward=False)
+
+
+@pytest.mark.modelled
+def test_offsets_that_overflow_are_refused(machine):
+    machine.cudnn = (9, 4, 0)
+    shape = Shape(batch=8, q_length=2**15, heads=64, qk_dim=128)
+    ids = jax.ShapeDtypeStruct((8, 2**15), jnp.int32)
+    with pytest.raises(UnsupportedError, match="offsets overflow"):
+        trace(shape, ids, backward=False, max_segments_per_seq=8)
+
+
+@pytest.mark.modelled
+@pytest.mark.thorough
+def test_a_fault_that_depends_on_the_values_is_warned_of_once(machine, monkeypatch):
+    machine.cudnn = (9, 16, 0)
+    monkeypatch.setattr(known_faults, "_already_warned", set())
+    trace(SMALL, IDS, backward=False)
+    with pytest.warns(UserWarning, match="NaN gradients. Install cuDNN 9.18"):
+        trace(SMALL, IDS)
+    trace(SMALL, IDS, is_causal=True)
+    assert "warned" in [fault.handling for fault in known_faults.in_this_installation()]
+
+
+@pytest.mark.parametrize("extras", [{}, {"bias": (1, 192)}], ids=["plain", "bias"])
+def test_low_logits_over_192_unmasked_keys(extras):
+    shape = Shape(batch=1, q_length=128, kv_length=192, heads=2, extras=extras)
+    operands, d_output = shape.draw()
+    operands["query"][..., 0], operands["key"][..., 0] = 32, -32
+    got = checks.prepared("te", operands, None, d_output)(operands, None, d_output)
+    want, _ = checks.expected(operands, d_output, shape.unpacked_ids())
+    assert all(np.isfinite(checks.as_float(array)).all() for array in got.values())
+    # The two large coordinates magnify the rounding in the gradients of query and key.
+    checks.assert_right({name: got[name] for name in got.keys() - {"query", "key"}}, want)
+
+
+@pytest.mark.gpu
+def test_packed_heads_of_72_take_linear_memory():
+    x = jax.ShapeDtypeStruct((4, 2048, 16, 72), jnp.bfloat16)
+    arguments = dict(query=x, key=x, value=x), jax.ShapeDtypeStruct((4, 2048), jnp.int32), x
+    program = checks.prepared("te", *arguments, is_causal=True)
+    assert program.memory_analysis().temp_size_in_bytes < 2**29
+
+
+@pytest.mark.modelled
+@pytest.mark.thorough
+def test_the_faults_of_ck(monkeypatch, request, caplog):
+    """NVIDIA's Python under ROCm's flag. The faults are those that CK's source shows."""
+    monkeypatch.setattr("transformer_engine.common.te_rocm_build", True, raising=False)
+    monkeypatch.setattr(loading.module("cpp_extensions.misc"), "get_cudnn_version", None)
+    for cache in detect, plan._plan_on:
+        cache.cache_clear()
+        request.addfinalizer(cache.cache_clear)
+    caplog.set_level("INFO", "te_compat")
+    trace(SMALL, backward=False, sinks=np.zeros(2))
+    query, key = (np.zeros((2, length, 2, 16), "float16") for length in (8, 16))
+    jax.eval_shape(lambda: fused_attention(query, key, key, local_window_size=2))
+    assert "log-sum-exp, because" in caplog.messages[0] and "on ROCm" in caplog.messages[0]
+    assert "dense mask as the bias, because" in caplog.messages[1]
