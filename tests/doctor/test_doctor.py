@@ -9,10 +9,10 @@ import packaging
 import pytest
 
 import te_compat
+from te_compat import testing
 from te_compat._src import cli
 from te_compat._src.doctor import examine as doctor
 from te_compat._src.doctor import features, inventory, probe, report
-from te_compat._src.testing.releases import RELEASES
 from tests import checks, gaps
 from tests.environment import current
 
@@ -58,7 +58,7 @@ def test_the_json_is_pinned(examine):
         **dict(version=1, ok=False, te_compat=te_compat.__version__, status="absent", jax="0.6.2"),
         **dict(transformer_engine=None, backend=None, cudnn=None, distributions={}),
         **dict(python=found["python"], driver=found["driver"], gpus=[], libraries=[], features=[]),
-        "modelled": False,
+        **dict(modelled=False, known_faults=[]),
         "run": dict(passed=False, tolerance=None, errors={}),
     }
 
@@ -155,10 +155,11 @@ def examine_here(monkeypatch):
         whole = inventory.Inventory({"transformer-engine-cu13": "2.17.1"})
         monkeypatch.setattr(inventory, "take", lambda: whole)
 
-    def examine_here(*names, run):
+    def examine_here(*names, run=False, as_real=False):
         monkeypatch.setattr(features, "FEATURES", [x for x in features.FEATURES if x.name in names])
-        steps = probe.IMPORTING, probe.STARTING, probe.PLANNING, *[probe.RUNNING] * run
-        *_, observed = probe.observe(steps)
+        *_, observed = probe.observe(probe.all_steps(run))
+        if as_real:
+            observed.modelled, observed.gpus = False, [dict(kind="H100", architecture="9.0")]
         return doctor.conclude(inventory.take(), observed, run)
 
     return examine_here
@@ -167,7 +168,7 @@ def examine_here(monkeypatch):
 @pytest.mark.te
 def test_a_working_release_passes_and_says_which_features_it_has(examine_here):
     # The other tests run each release's passes; modelled, once is enough for the doctor's.
-    run = current.kernel == "real" or current.release.public == RELEASES[-1].version
+    run = current.kernel == "real" or current.release.public == testing.RELEASES[-1]
     found = examine_here("packed attention", "sinks", run=run)
     packed, sinks = found["features"]
     assert found["ok"] == packed["backward"] == checks.has_backward("te")
@@ -194,13 +195,47 @@ def test_over_the_model_the_command_says_so(monkeypatch, capsys):
 
 @pytest.mark.te
 @pytest.mark.modelled
-def test_cudnn_9_19_stops_2_17_and_no_other(examine_here, machine):
-    machine.cudnn = 9, 19, 0
-    is_2_17 = current.release.release[:2] == (2, 17)
-    found = examine_here("packed attention", run=is_2_17)
-    problems = [(problem["id"], problem["mend"]) for problem in found["problems"]]
-    assert problems == [("old-cudnn", "pip install 'nvidia-cudnn-cu13>=9.22'")] * is_2_17
-    assert str(found["features"][0]["reason"]).startswith("for the backward pass") == is_2_17
+@pytest.mark.parametrize(("cudnn", "needed"), [((9, 19, 0), "9.22"), ((9, 10, 1), "9.10.2")])
+def test_a_cudnn_that_stops_training(examine_here, machine, cudnn, needed):
+    machine.cudnn = cudnn
+    is_stopped = cudnn == (9, 10, 1) or current.release.release[:2] == (2, 17)
+    found = examine_here("packed attention", "dropout", as_real=True)
+    assert [problem["id"] for problem in found["problems"]] == ["old-cudnn"] * is_stopped
+    if is_stopped:
+        refused = [x["suggestion"] for x in found["known_faults"] if x["handling"] == "refused"]
+        assert any(suggestion in found["problems"][0]["error"] for suggestion in refused)
+        assert found["problems"][0]["mend"] == f"pip install 'nvidia-cudnn-cu13>={needed}'"
+        assert "as above" in report.render(found)
+        assert "--cudnn" in examine_here("packed attention")["problems"][0]["mend"]
+
+
+@pytest.mark.te
+@pytest.mark.modelled
+@pytest.mark.parametrize(("cudnn", "is_faulty"), [((9, 17, 0), True), ((9, 26, 0), False)])
+def test_a_fault_that_cannot_be_avoided_is_named(examine_here, machine, cudnn, is_faulty):
+    machine.cudnn = cudnn
+    found = examine_here("packed attention")
+    warned = [fault for fault in found["known_faults"] if fault["handling"] == "warned"]
+    assert ["NaN gradients" in fault["summary"] for fault in warned] == [True] * is_faulty
+    text = report.render(found)
+    assert all(x[part] in text for x in warned for part in ("summary", "suggestion", "link"))
+    assert found["ok"] == (not is_faulty or current.release.release[:2] != (2, 17))
+    assert ("cannot avoid" in text) == (is_faulty and found["ok"])
+
+
+@pytest.mark.te
+@pytest.mark.modelled
+@pytest.mark.parametrize("gpu", [80, 90])
+def test_a_feature_says_what_it_is_built_from(examine_here, machine, gpu):
+    machine.compute_capability = gpu
+    with testing.kernel_calls() as calls:
+        found = examine_here("packed attention", "bias", run=True)
+    packed, bias = found["features"]
+    assert found["ok"] and bool(packed["polyfills"]) == (gpu == 80)
+    assert f"yes, with {bias['polyfills']}" in report.render(found) and "mask" in bias["polyfills"]
+    assert [call.packed for call in calls] == [gpu == 90] * 2
+    is_named = any("packed input on sm80" in x["summary"] for x in found["known_faults"])
+    assert is_named == (gpu == 80)
 
 
 def test_every_feature_is_a_call_that_fused_attention_takes(monkeypatch):

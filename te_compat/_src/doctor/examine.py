@@ -29,7 +29,7 @@ _CHILD = (
 
 
 def examine(run: bool, timeout: int) -> Findings:
-    steps = [probe.IMPORTING, probe.STARTING, probe.PLANNING, *[probe.RUNNING] * run]
+    steps = probe.all_steps(run)
     if loading.is_modelled():
         # A child might not inherit the model, and the model loads no library that could crash.
         *_, observed = probe.observe(steps)
@@ -105,6 +105,7 @@ def conclude(installed: Inventory, observed: Observations, run: bool) -> Finding
         cudnn=observed.cudnn,
         libraries=observed.libraries,
         features=observed.features,
+        known_faults=observed.known_faults,
         run=observed.run or not_run,
         problems=problems,
     )
@@ -126,6 +127,8 @@ def _problems(
             )
         elif found.id == "unknown" and failure.kind == "crash":
             found = found._replace(id="crash", cause=f"It crashed while {step}.")
+        elif found.id == "old-cudnn" and observed.modelled:
+            found = found._replace(fix="Model a later cuDNN, with `te-compat run --cudnn`.")
         diagnoses.setdefault(found, failure)
     if observed.gpus == [] and not observed.modelled:
         diagnoses[diagnosis.no_gpu(no_error)] = None

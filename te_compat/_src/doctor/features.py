@@ -1,5 +1,10 @@
 """Checks which calls `fused_attention` accepts here, and whether one gives the right numbers."""
 
+import contextlib
+import logging
+import logging.handlers
+import re
+from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -16,7 +21,7 @@ _PACKED: dict[str, Any] = {"max_segments_per_seq": 4, "is_causal": True, "implem
 class Feature(NamedTuple):
     name: str
     options: tuple[tuple[str, Any], ...] = ()
-    extra_operand: Literal["dropout_key", "sinks", "bias"] | None = None
+    extra_operand: Literal["dropout_key", "sinks", "bias", "mask"] | None = None
     id_arrays: int = 1
     """How many arrays of segment ids it has: 0 unpacked, 1 packed, 2 for cross-attention."""
     kv_heads: int = _HEADS
@@ -37,13 +42,21 @@ FEATURES = (
     Feature("dropout", (("dropout_rate", 0.1),), extra_operand="dropout_key"),
     Feature("sinks", extra_operand="sinks"),
     Feature("bias, unpacked", extra_operand="bias", id_arrays=0),
+    Feature("bias", extra_operand="bias"),
+    Feature("dense mask", extra_operand="mask"),
+    Feature("log-sum-exp", (("return_residual", True),)),
+    Feature("largest logit", (("return_max_logit", True),)),
+    Feature("head size 72", head_sizes=(72, 72)),
     Feature("head size 256", head_sizes=(256, 256)),
     Feature("head sizes 192 and 128", head_sizes=(192, 128)),
 )
 
 
-def plan(feature: Feature, backward: bool) -> None:
-    """Have TransformerEngine and cuDNN plan the kernels, or raise. Nothing runs."""
+def plan(feature: Feature, backward: bool) -> str | None:
+    """Have TransformerEngine and cuDNN plan the kernels, or raise. Nothing runs.
+
+    Returns the polyfills that the call needs, in words.
+    """
     shapes: dict[str, tuple[int, ...]] = {
         "query": (_BATCH, _LENGTH, _HEADS, feature.head_sizes[0]),
         "key": (_BATCH, _LENGTH, feature.kv_heads, feature.head_sizes[0]),
@@ -59,11 +72,30 @@ def plan(feature: Feature, backward: bool) -> None:
         options = _PACKED | dict(feature.options)
         if feature.extra_operand == "dropout_key":
             options["dropout_key"] = jax.random.key(0)
+        elif feature.extra_operand == "mask":
+            options["mask"] = jnp.ones((_LENGTH, _LENGTH), bool)
         segments = (None, *ids[:1], tuple(ids))[feature.id_arrays]
-        return fused_attention(**(operands | options), segments=segments).sum()
+        results = fused_attention(**(operands | options), segments=segments)
+        return jax.tree.leaves(results)[0].sum()
 
     ids = [jax.ShapeDtypeStruct((_BATCH, _LENGTH), jnp.int32)] * feature.id_arrays
-    jax.eval_shape(jax.grad(total) if backward else total, operands, ids)
+    with _logged_routes() as routes:
+        jax.eval_shape(jax.grad(total) if backward else total, operands, ids)
+    named = (re.search(r"\), with (.*?), because ", route.getMessage()) for route in routes)
+    return next((match[1] for match in named if match), None)
+
+
+@contextlib.contextmanager
+def _logged_routes() -> Iterator[list[logging.LogRecord]]:
+    logger, handler = logging.getLogger("te_compat"), logging.handlers.BufferingHandler(100)
+    level = logger.level
+    logger.setLevel(logging.INFO)
+    logger.addHandler(handler)
+    try:
+        yield handler.buffer
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
 
 
 def errors_against_oracle() -> dict[str, float]:

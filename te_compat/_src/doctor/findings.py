@@ -15,6 +15,15 @@ class FeatureSupport(TypedDict):
     forward: bool
     backward: bool
     reason: str | None
+    polyfills: str | None
+    """What te_compat builds the feature from, if the kernel does not take the call as it is."""
+
+
+class Fault(TypedDict):
+    summary: str
+    handling: str
+    suggestion: str
+    link: str | None
 
 
 class RunResult(TypedDict):
@@ -48,5 +57,6 @@ class Findings(TypedDict):
     cudnn: str | None
     libraries: list[str]
     features: list[FeatureSupport]
+    known_faults: list[Fault]
     run: RunResult | None
     problems: list[Problem]

@@ -190,8 +190,8 @@ def _old_nvidia_library(
 
 def old_cudnn(symptom: Symptom, match: re.Match[str]) -> Diagnosis:
     needed = match[1] if match.groups() else "9.22"
-    failing = "its import" if symptom.step == probe.IMPORTING else "training"
-    cause = f"This release needs cuDNN {needed} or later: with an older one, {failing} fails."
+    failing = "the import" if symptom.step == probe.IMPORTING else "training"
+    cause = f"With the cuDNN in use, {failing} fails. It needs cuDNN {needed} or later."
     cause = f"{cause} {_describe_copy(symptom, CUDNN, symptom.cuda)}".strip()
     return Diagnosis("old-cudnn", cause, _upgrade(symptom, CUDNN, symptom.cuda, needed))
 

@@ -8,6 +8,7 @@ import math
 import pickle
 import re
 import traceback
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,10 +16,11 @@ from typing import Literal
 
 from te_compat import UnsupportedError, detect
 from te_compat._src.doctor import libraries
-from te_compat._src.doctor.findings import FeatureSupport, Gpu, RunResult
+from te_compat._src.doctor.findings import Fault, FeatureSupport, Gpu, RunResult
 
 IMPORTING = "importing TransformerEngine"
 STARTING = "starting JAX"
+LOOKING_UP = "looking up the known faults"
 PLANNING = "planning the kernels"
 RUNNING = "running the kernel"
 _LIBRARY = re.compile(
@@ -57,6 +59,7 @@ class Observations:
     jax: str | None = None
     gpus: list[Gpu] | None = None
     features: list[FeatureSupport] = field(default_factory=list)
+    known_faults: list[Fault] = field(default_factory=list)
     run: RunResult | None = None
     libraries: list[str] = field(default_factory=list)
     """The paths of the GPU libraries that are loaded."""
@@ -64,6 +67,10 @@ class Observations:
     @property
     def has_kernel(self) -> bool:
         return self.status == "ok" and bool(self.gpus or self.modelled)
+
+
+def all_steps(run: bool) -> list[str]:
+    return [step for step in _STEPS if run or step != RUNNING]
 
 
 def main(path: str, *steps: str) -> None:
@@ -78,12 +85,14 @@ def observe(steps: Sequence[str]) -> Iterator[Observations]:
     """Yield the observations before each step, and once more after the last."""
     observed = Observations()
     for step in steps:
-        if step in (PLANNING, RUNNING) and not observed.has_kernel:
+        if step not in (IMPORTING, STARTING) and not observed.has_kernel:
             break
         observed.step = step
         yield observed
         try:
-            _STEPS[step](observed)
+            with warnings.catch_warnings():  # The report lists these faults itself.
+                warnings.filterwarnings("ignore", "te_compat cannot avoid a known fault")
+                _STEPS[step](observed)
         except Exception as error:
             observed.failures[step] = Failure.of(error)
         observed.libraries = _loaded_libraries()
@@ -125,13 +134,24 @@ def _start(observed: Observations) -> None:
     ]
 
 
+def _look_up(observed: Observations) -> None:
+    from te_compat._src.te import known_faults
+
+    observed.known_faults = [
+        Fault(summary=x.summary, handling=x.handling, suggestion=x.suggestion, link=x.link or None)
+        for x in known_faults.in_this_installation()
+    ]
+
+
 def _plan(observed: Observations) -> None:
     from te_compat._src.doctor import features
 
     for feature in features.FEATURES:
-        support = FeatureSupport(name=feature.name, forward=False, backward=False, reason=None)
+        support = FeatureSupport(
+            name=feature.name, forward=False, backward=False, reason=None, polyfills=None
+        )
         try:
-            features.plan(feature, backward=False)
+            support["polyfills"] = features.plan(feature, backward=False)
             support["forward"] = True
             features.plan(feature, backward=True)
             support["backward"] = True
@@ -162,4 +182,10 @@ def _run(observed: Observations) -> None:
     )
 
 
-_STEPS = {IMPORTING: _import, STARTING: _start, PLANNING: _plan, RUNNING: _run}
+_STEPS = {
+    IMPORTING: _import,
+    STARTING: _start,
+    LOOKING_UP: _look_up,
+    PLANNING: _plan,
+    RUNNING: _run,
+}

@@ -6,13 +6,15 @@ from te_compat._src.doctor.findings import Findings, Problem
 from te_compat._src.text import printable
 
 _WIDTH = 24
+_HANDLING = {"avoided": "avoids", "refused": "refuses", "warned": "warns"}
 _STATUS = {"ok": "imports", "broken": "does not import"}
 
 
 def render(found: Findings) -> str:
-    sections = _inventory(found), _features(found), _run(found), *map(_problem, found["problems"])
+    sections = [part(found) for part in (_inventory, _features, _known_faults, _run)]
+    sections += map(_problem, found["problems"])
     blocks = ["\n".join(map(printable, section)) for section in sections]
-    return "\n\n".join([*filter(None, blocks), _verdict(found)])
+    return "\n\n".join([*filter(None, blocks), _verdict(found) + _caveat(found)])
 
 
 def _rows(label: str, values: list[str], width: int = _WIDTH) -> Iterator[str]:
@@ -49,10 +51,24 @@ def _features(found: Findings) -> Iterator[str]:
         return
     kind = "Modelled" if found["modelled"] else "Fused"
     yield f"{kind} features, in bfloat16 and packed unless named otherwise:"
+    last_reason = None
     for feature in found["features"]:
         answer = "yes" if feature["backward"] else "forward only" if feature["forward"] else "no"
-        reason = f": {feature['reason']}" if feature["reason"] else ""
-        yield from _rows(f"  {feature['name']}", [answer + reason], _WIDTH + 2)
+        answer += f", with {feature['polyfills']}" if feature["polyfills"] else ""
+        if reason := feature["reason"]:
+            answer += ": as above" if reason == last_reason else f": {reason}"
+        last_reason = reason
+        yield from _rows(f"  {feature['name']}", [answer], _WIDTH + 2)
+
+
+def _known_faults(found: Findings) -> Iterator[str]:
+    if found["known_faults"]:
+        yield "Known faults of this TransformerEngine, cuDNN and GPU, and what te_compat does:"
+    for fault in found["known_faults"]:
+        advice = f"{fault['suggestion']}. {fault['link'] or ''}".strip()
+        if fault["handling"] == "avoided":
+            advice = f"If you call TransformerEngine yourself: {advice}"
+        yield from _rows(f"  {_HANDLING[fault['handling']]}", [f"{fault['summary']}.", advice], 11)
 
 
 def _run(found: Findings) -> Iterator[str]:
@@ -72,6 +88,12 @@ def _problem(problem: Problem) -> Iterator[str]:
     if problem["error"]:
         yield from _rows("  error:", problem["error"].splitlines(), 9)
     yield from _rows("  fix:", [problem["mend"]], 9)
+
+
+def _caveat(found: Findings) -> str:
+    can_strike = any(fault["handling"] == "warned" for fault in found["known_faults"])
+    caveat = ' But te_compat cannot avoid the known faults that are marked "warns" above.'
+    return caveat if can_strike and found["ok"] else ""
 
 
 def _verdict(found: Findings) -> str:
