@@ -113,8 +113,9 @@ def test_a_symbol_that_an_old_library_lacks(stand_in, cuda, place, symbol, proje
     else:
         for file, data in cuda_libraries(cuda, old=True)[project][1].items():
             (stand_in.root / "cuda/lib64" / file).write_bytes(data)
-    if place == "toolkit before pip" and project == "cudnn" and current.before("2.4"):
-        pytest.skip("this release's loader takes pip's cuDNN first")
+    preloaded = "cudnn" if current.before("2.4") else "cublas" if current.before("2.9") else None
+    if place == "toolkit before pip" and project == preloaded:
+        pytest.skip("this release's loader takes pip's copy first")
     found = stand_in.fix(problem)
     where = old_version if place == "pip" else "cuda/lib64"
     assert all(part in found["cause"] for part in (symbol, name, where)) and leaves_te_alone(found)
@@ -165,7 +166,7 @@ def test_a_source_build_is_built_again_and_not_replaced(stand_in, problem):
     [
         ("transformer_engine/**/transformer_engine_jax*.so", "no-extension"),
         ("transformer_engine/**/libtransformer_engine.so", "no-core"),
-        ("transformer_engine/__init__.py", "no-package"),
+        pytest.param("transformer_engine/__init__.py", "no-package", marks=between("2.4")),
         pytest.param("transformer_engine-*.dist-info", "no-metadata", marks=between("2.9")),
         ("flax*", "missing-package"),
     ],
