@@ -7,8 +7,9 @@ from te_compat import fused_attention
 from tests import raw_te
 
 
-def te_compat(limit, query, key, value, ids):
-    return fused_attention(query, key, value, ids, is_causal=True, max_segments_per_seq=limit)
+def te_compat(limit, query, key, value, ids, **options):
+    options |= dict(is_causal=True, max_segments_per_seq=limit)
+    return fused_attention(query, key, value, ids, **options)
 
 
 def no_limit(limit, *arguments):
@@ -19,19 +20,28 @@ def with_constant(ids, limit, query, key, value, _traced_ids):
     return te_compat(limit, query, key, value, ids)
 
 
-def dense(limit, query, key, value, ids):
+def dense(limit, query, key, value, ids, sinks=None, local_window_size=None):
     same = ids[:, None, :, None] == ids[:, None, None, :]
-    return jax.nn.dot_product_attention(query, key, value, mask=same, is_causal=True)
+    if sinks is None:
+        options = dict(mask=same, is_causal=True, local_window_size=local_window_size)
+        return jax.nn.dot_product_attention(query, key, value, **options)
+    # A sink is one more key, of zeros, whose bias is the sink's logit.
+    behind = jnp.arange(ids.shape[1])[:, None] - jnp.arange(ids.shape[1])
+    same &= (behind >= 0) & (behind <= (local_window_size or [ids.shape[1]])[0])
+    mask = jnp.pad(same, [(0, 0)] * 3 + [(0, 1)], constant_values=True)
+    bias = jnp.pad(sinks.reshape(1, -1, 1, 1), [(0, 0)] * 3 + [(ids.shape[1], 0)])
+    key, value = (jnp.pad(x, [(0, 0), (0, 1), (0, 0), (0, 0)]) for x in (key, value))
+    return jax.nn.dot_product_attention(query, key, value, bias=bias, mask=mask)
 
 
-def dense_float32(limit, query, key, value, ids):
+def dense_float32(limit, query, key, value, ids, **options):
     """As right as `dense`, and rounded differently."""
-    return dense(limit, *map(jnp.float32, (query, key, value)), ids).astype(query.dtype)
+    return dense(limit, *map(jnp.float32, (query, key, value)), ids, **options).astype(query.dtype)
 
 
-def no_boundaries(limit, query, key, value, ids):
+def no_boundaries(limit, query, key, value, ids, **options):
     """Wrong: each row is taken for one document."""
-    return te_compat(None, query, key, value, None)
+    return te_compat(None, query, key, value, None, **options)
 
 
 def raw_without_positions(limit, query, key, value, ids, positions=None):

@@ -64,12 +64,17 @@ def main(arguments=None):
     parser.add_argument("what", choices=(*ATTENTIONS, "compare"))
     parser.add_argument("folder", type=Path, help="where the runs' losses are kept")
     parser.add_argument("--size", choices=train_decoder.SIZES, default="full")
+    parser.add_argument("--steps", type=int, help="fewer than the size's own")
+    parser.add_argument("--sinks", action="store_true", help="learned sinks and a window of 128")
     parser.add_argument("--plot", type=Path, metavar="IMAGE", help="needs matplotlib")
     options = parser.parse_args(arguments)
     if options.what != "compare":
         on_gpu = jax.default_backend() == "gpu"
         environment.start("real" if on_gpu and "dense" not in options.what else "none")
-        return train(options.what, train_decoder.SIZES[options.size], options.folder)
+        size = train_decoder.SIZES[options.size]
+        size = size._replace(steps=options.steps or size.steps)
+        size = size._replace(sinks=True, window=128) if options.sinks else size
+        return train(options.what, size, options.folder)
     runs = read(options.folder)
     if options.plot:
         from benchmarks import plots

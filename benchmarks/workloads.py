@@ -22,6 +22,7 @@ class Shape(NamedTuple):
     spare_slots: int = 0
     """By how many documents the limit exceeds what `check_segments` returns."""
     window: tuple | None = None
+    head_size: int = HEAD_SIZE
 
     @property
     def limit(self):
@@ -58,17 +59,24 @@ def pack(shape):
     return Rows(*(field.astype(np.int32) for field in (ids, positions, lengths, offsets)))
 
 
+def log_normal_ids(batch, length, mean):
+    """Full rows of documents whose lengths are log-normal with this mean, as in web text."""
+    lengths = np.random.default_rng(0).lognormal(np.log(mean) - 0.5, 1, (batch, length))
+    ends = np.maximum(lengths.astype(int), 1).cumsum(axis=1)
+    return np.int32([np.searchsorted(row, np.arange(length), side="right") + 1 for row in ends])
+
+
 def useful_flops(shape, backward):
     """Two products forward and five backward, over the pairs that the mask leaves."""
     seen = pack(shape).positions.astype(np.int64) + 1
     pairs = np.minimum(seen, shape.window[0] + 1).sum() if shape.window else seen.sum()
-    return int(pairs) * shape.heads * HEAD_SIZE * 2 * (7 if backward else 2)
+    return int(pairs) * shape.heads * shape.head_size * 2 * (7 if backward else 2)
 
 
 def specify(shape):
     """The shapes of the operands, and of the output's cotangent."""
     query, key = (
-        jax.ShapeDtypeStruct((shape.batch, shape.length, heads, HEAD_SIZE), jnp.bfloat16)
+        jax.ShapeDtypeStruct((shape.batch, shape.length, heads, shape.head_size), jnp.bfloat16)
         for heads in (shape.heads, shape.kv_heads)
     )
     return dict(query=query, key=key, value=key), query

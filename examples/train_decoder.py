@@ -32,6 +32,9 @@ class Size(NamedTuple):
     batch: int
     steps: int
     learning_rate: float
+    sinks: bool = False
+    window: int | None = None
+    """How many tokens a query sees, itself included."""
 
 
 SIZES = {
@@ -91,6 +94,8 @@ def initialise(size, key):
 
     def layer():
         attention = {name: matrix(size.width, size.width) for name in ("q", "k", "v", "out")}
+        if size.sinks:
+            attention["sinks"] = jnp.linspace(-1, 3, size.width // size.head_dim)
         return attention | dict(up=matrix(size.width, size.mlp), down=matrix(size.mlp, size.width))
 
     return {
@@ -116,7 +121,9 @@ def rotate(x):
 def block(size, attend, ids, x, weights):
     h = normalise(x)
     q, k, v = ((h @ weights[name]).reshape(*ids.shape, -1, size.head_dim) for name in "qkv")
-    x += attend(rotate(q), rotate(k), v, ids).reshape(x.shape) @ weights["out"]
+    options = {"sinks": weights["sinks"]} if size.sinks else {}
+    options |= {"local_window_size": (size.window - 1, 0)} if size.window else {}
+    x += attend(rotate(q), rotate(k), v, ids, **options).reshape(x.shape) @ weights["out"]
     return x + jax.nn.gelu(normalise(x) @ weights["up"]) @ weights["down"]
 
 
@@ -138,7 +145,7 @@ def mean_loss(size, attend, parameters, tokens, ids, stack=unrolled):
 
 
 def train(size, attend, tokens, ids, seed=0):
-    """The loss of each step. `attend` takes query, key, value and ids."""
+    """The loss of each step. `attend` takes query, key, value, ids and any options."""
     peak = size.learning_rate
     rate = optax.warmup_cosine_decay_schedule(0, peak, size.steps // 10, size.steps, peak / 10)
     optimiser = optax.chain(
@@ -167,13 +174,15 @@ def main(arguments=None):
     parser.add_argument("--text", type=Path, metavar="FOLDER", help="text files, at any depth")
     parser.add_argument("--size", choices=SIZES, default="tiny")
     parser.add_argument("--steps", type=int, help="default: 200 for tiny, 5000 for full")
+    parser.add_argument("--sinks", action="store_true", help="learn a sink for each head")
+    parser.add_argument("--window", type=int, metavar="TOKENS", help="a sliding window")
     parser.add_argument("--implementation", choices=("te", "xla"), help="default: te on a GPU")
     options = parser.parse_args(arguments)
-    size = SIZES[options.size]
+    size = SIZES[options.size]._replace(sinks=options.sinks, window=options.window)
     if options.steps is not None:
         size = size._replace(steps=options.steps)
-    if size.steps < 1:
-        parser.error("--steps must be 1 or more")
+    if size.steps < 1 or (size.window is not None and size.window < 1):
+        parser.error("--steps and --window must be 1 or more")
     if options.text and not options.text.is_dir():
         parser.error(f"{options.text} is not a folder. Give --text the folder that holds the files")
     tokens, ids = pack(read_documents(options.text), size.length)

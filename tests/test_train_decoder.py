@@ -65,9 +65,10 @@ def test_a_packed_row_has_the_loss_of_its_documents_apart(example):
     assert loss(*example.pack(documents, size.length)) == pytest.approx(np.mean(apart), rel=2e-3)
 
 
-def test_it_learns(example, tmp_path):
+@pytest.mark.parametrize("options", [[], ["--sinks", "--window", "8"]], ids=["plain", "sinks"])
+def test_it_learns(example, tmp_path, options):
     (tmp_path / "a.txt").write_text(f"{TEXT}\n" * 4, encoding="utf-8")
-    losses = example.main(["--text", str(tmp_path), "--implementation", "xla"])
+    losses = example.main(["--text", str(tmp_path), "--implementation", "xla", *options])
     assert len(losses) == 30 and losses[-1] < losses[0] / 3
 
 
