@@ -96,6 +96,6 @@ class Problem:
         return None
 
     def collectives(self):
-        """Those that move tensors, as opposed to ids."""
-        moves = r"(?:f32|bf16)\[[^=]* (all-gather|all-to-all|collective-permute)(?:-start)?\("
+        """Those that move tensors, as opposed to ids or one number for each head."""
+        moves = r"(?:f32|bf16)\[\d+,[^=]* (all-gather|all-to-all|collective-permute)(?:-start)?\("
         return set(re.findall(moves, self.program.as_text()))
