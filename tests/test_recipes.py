@@ -1,0 +1,80 @@
+"""The code of docs/recipes.md, against dense attention under each model's own mask."""
+
+import re
+
+import jax
+import numpy as np
+import pytest
+
+from matrix import ROOT
+from te_compat._src import reference
+from tests import checks
+from tests.checks import Shape
+
+pytestmark = pytest.mark.thorough
+
+SHAPE = Shape(batch=2, q_length=40, kv_heads=2)
+IDS = np.int32([[1] * 15 + [2] * 22 + [0] * 3, [1] * 40])
+IMAGE = np.int32([[0] * 17 + [1] * 6 + [2] * 6 + [0] * 11] * 2)
+SAME = (IDS[:, :, None] == IDS[:, None]) & (IDS[:, None] > 0)
+BEHIND = np.arange(40)[:, None] - np.arange(40)
+CAUSAL, NEAR = SAME & (BEHIND >= 0), abs(BEHIND) < 5
+IN_IMAGE = (IMAGE[:, :, None] == IMAGE[:, None]) & (IMAGE[:, None] > 0)
+IN_CHUNK = np.arange(40)[:, None] // 16 == np.arange(40) // 16
+CROSS = (IDS[:, :, None] == IDS[::-1, None]) & (IDS[:, :, None] > 0)
+SINKS = np.float32([0, 1, 2, 3])
+TABLE, BUCKETS = np.random.default_rng(0).normal(size=(9, 4)), BEHIND.clip(-4, 4) + 4
+SLOPES = np.float32([1 / 4, 1 / 16, 1 / 64, 1 / 256])[:, None, None]
+
+
+@pytest.fixture
+def recipes(implementation, monkeypatch):
+    monkeypatch.setenv("TE_COMPAT_IMPLEMENTATION", implementation)
+    names = {}
+    for code in re.findall(r"(?s)```python\n(.*?)```", (ROOT / "docs/recipes.md").read_text()):
+        exec(code, names)
+    return names
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "visible", "meant"),
+    [
+        ("llama", [], CAUSAL, {}),
+        ("mistral", [5], CAUSAL & NEAR, {}),
+        ("gemma2", [5, 0.5], CAUSAL & NEAR, dict(scale=1 / 16, soft_cap=0.5)),
+        ("gemma3", [IMAGE, 5], (CAUSAL | (SAME & IN_IMAGE)) & NEAR, {}),
+        ("gpt_oss", [SINKS, 5], CAUSAL & NEAR, dict(sinks=SINKS)),
+        ("llama4", [16], CAUSAL & IN_CHUNK, {}),
+        ("alibi", [], CAUSAL, dict(bias=-SLOPES * BEHIND)),
+        ("t5_encoder", [TABLE, BUCKETS], SAME, dict(scale=1, bias=TABLE.T[:, BUCKETS])),
+        ("t5_cross_attention", [IDS[::-1]], CROSS, dict(scale=1)),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_recipe(implementation, recipes, name, arguments, visible, meant):
+    operands, d_output = SHAPE.draw()
+    operands["query"] /= 4 if "t5" in name else 1
+    passes = checks.both_passes(
+        lambda x, ids: recipes[name](x["query"], x["key"], x["value"], ids, *arguments),
+        checks.has_backward(implementation),
+    )
+    extras = {key: meant[key] for key in ("bias", "sinks") if key in meant}
+    logits = meant.get("scale"), meant.get("soft_cap")
+    want = reference.attention(operands | extras, visible, d_output, *logits)
+    checks.assert_right(jax.jit(passes)(operands, IDS, d_output), want, visible)
+
+
+def test_mla(recipes):
+    operands, d_output = Shape(batch=2, q_length=40, heads=2, qk_dim=192, v_dim=128).draw()
+    query, key, value = operands.values()
+    key[:, :, 1, 128:] = key[:, :, 0, 128:]
+    output = jax.jit(recipes["mla"])(query, key[..., :128], value, IDS, key[:, :, :1, 128:])
+    checks.assert_right({"output": output}, reference.attention(operands, CAUSAL, d_output))
+
+
+def test_qk_clip(recipes):
+    operands, _ = SHAPE.draw()
+    _, largest = reference.statistics(operands, CAUSAL)
+    threshold = float(np.median(largest))
+    _, factors = recipes["qk_clip"](*operands.values(), IDS, threshold)
+    np.testing.assert_allclose(factors, np.minimum(threshold / largest, 1), rtol=0.01)
