@@ -1,10 +1,10 @@
-"""The audit's CPU time against that of ``python -m compileall``, on a tree and on ten copies.
+"""The audit's CPU time against that of ``python -m compileall``, on a tree and on copies of it.
 
 python -m benchmarks.audit path/to/maxtext
 """
 
 import argparse
-import resource
+import os
 import shutil
 import statistics
 import subprocess
@@ -12,47 +12,44 @@ import sys
 import tempfile
 from pathlib import Path
 
-from te_compat._src.audit.files.discovery import discover
-
 CONTENDERS = {"compileall": ("compileall", "-f", "-qq"), "audit": ("te_compat", "audit")}
+LEFT_OUT = shutil.ignore_patterns(".git", "__pycache__")
 
 
-def cpu_seconds(*command):
-    before = resource.getrusage(resource.RUSAGE_CHILDREN)
-    done = subprocess.run([sys.executable, "-m", *command], capture_output=True, text=True)
-    if "Traceback" in done.stderr:
-        sys.exit(done.stderr)
-    after = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
+def measure(*command):
+    """CPU seconds and peak MiB of ``python -m command``."""
+    arguments = [sys.executable, "-m", *command]
+    with subprocess.Popen(arguments, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as process:
+        errors = process.stderr.read()
+        usage = os.wait4(process.pid, 0)[2]
+    if b"Traceback" in errors or b"te-compat: error" in errors:
+        sys.exit(errors.decode())
+    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tree", type=Path)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--copies", type=int, nargs="+", default=[1, 10])
     arguments = parser.parse_args()
-    listing = discover([arguments.tree])
-    if not listing.code or listing.errors:
-        parser.error(f"{arguments.tree} is not a folder of Python files that can be listed")
-    audit_seconds = []
-    for copies in (1, 10):
+    files = len(list(arguments.tree.rglob("*.py")))
+    if not files:
+        parser.error(f"{arguments.tree} is not a folder with Python files")
+    for copies in arguments.copies:
         with tempfile.TemporaryDirectory() as scratch:
             for copy in range(copies):
-                for path in listing.code + listing.launchers:
-                    target = Path(scratch, str(copy), path.relative_to(arguments.tree))
-                    target.parent.mkdir(parents=True, exist_ok=True)
-                    shutil.copyfile(path, target)
+                target = Path(scratch, str(copy))
+                shutil.copytree(arguments.tree, target, symlinks=True, ignore=LEFT_OUT)
             rounds = [
-                [cpu_seconds(*command, scratch) for command in CONTENDERS.values()]
+                [measure(*command, scratch) for command in CONTENDERS.values()]
                 for _ in range(arguments.rounds)
             ]
-        compiling, auditing = map(statistics.median, zip(*rounds, strict=True))
-        audit_seconds.append(auditing)
+        compiling, auditing = (statistics.median(runs[at][0] for runs in rounds) for at in (0, 1))
         print(
-            f"{len(listing.code) * copies} files: compileall {compiling:.2f} s, "
-            f"audit {auditing:.2f} s, ratio {auditing / compiling:.2f}"
+            f"{files * copies} files: compileall {compiling:.2f} s, audit {auditing:.2f} s, "
+            f"ratio {auditing / compiling:.2f}, audit's peak {rounds[-1][1][1]:.0f} MiB"
         )
-    print(f"Ten times the files take {audit_seconds[1] / audit_seconds[0]:.1f} times as long.")
 
 
 if __name__ == "__main__":
