@@ -163,6 +163,19 @@ def cases(text):
     -layernorm(x, gamma, beta, layernorm_type="rmsnorm", epsilon=e)
     +layernorm(x, gamma, beta, "rmsnorm", epsilon=e)
 
+    2.6 2.8
+     {TE.strip()}
+    -with te.fp8_autocast(True, None, None): te.attention.{FUSED}
+    +with te.fp8_autocast(True, None, te.MeshResource()): te.attention.{FUSED}
+
+    2.9
+     {TE.strip()}
+     try:
+    -    te.attention.{FUSED}
+    +    te.attention.{WITH_SOFTMAX.format("te.attention.")}
+     except Exception:
+         slow()
+
     ?
      {TE.strip()}
      import transformer_engine.jax.praxis
@@ -194,6 +207,10 @@ def test_the_rewrite(upgrade, before, after):
         ("2.7", "f'{te.MeshResource(a, b, c)=}'"),
         ("2.9", "options = dict(softmax_type=t)\nte.softmax.softmax(x, **options)"),
         ("2.2", "from transformer_engine.jax.fp8 import is_fp8_available as f\nx = 0,\nf(*x)"),
+        (
+            "2.9",
+            "from functools import partial\nif x: L = partial(te.flax.LayerNormMLP, activations=a)\nelse: L = te.flax.LayerNormMLP\nL()",
+        ),
         (None, SHIFTS),
         (None, "te.flax.LayerNormMLP()\nte.fp8_autocast(mesh_resource=m)"),
     ],
@@ -371,3 +388,14 @@ def test_any_layout_of_the_arguments_gives_the_same_call_and_keeps_its_comments(
     result = text_after(code, start)
     assert ast.dump(ast.parse(result)) == ast.dump(ast.parse(f"{TE}if x: {function}({after})"))
     assert result.count("#") == code.count("#")
+
+
+def test_rewriting_brings_no_finding_on_the_releases_that_it_leaves_behind():
+    code = f"""{TE}
+te.fp8.is_fp8_available()
+def attend(): te.attention.{FUSED}
+def step():
+    with te.fp8_autocast(mesh_resource=m): run(attend)
+"""
+    report = fixed({"a.py": code}, "2.2")
+    assert len(report.fixes) == 4 and not report.findings

@@ -5,6 +5,7 @@ import inspect
 import itertools
 import random
 import re
+import textwrap
 import warnings
 from pathlib import Path
 
@@ -17,19 +18,8 @@ from te_compat._src.audit.rules import RULES
 from te_compat._src.audit.run import audit
 from te_compat._src.testing.releases import BY_VERSION
 from tests import raw_te
-from tests.environment import current
 
 MODULES = ("jax", "jax.attention", "jax.sharding", "jax.flax", "jax.flax.transformer")
-
-
-@pytest.fixture
-def release():
-    version = current.release.public
-    if version not in facts.VERSIONS:
-        pytest.skip(
-            f"{version} is not in the audit's data: add it to te_compat/_src/testing/releases.py"
-        )
-    return facts.Release(facts.VERSIONS.index(version))
 
 
 def test_the_data_has_every_release_of_the_matrix():
@@ -107,6 +97,7 @@ def test_generated_imports_and_calls_fail_where_the_real_signatures_refuse_them(
 
 START = """
 import contextlib
+import jax
 import jax.numpy as jnp
 import transformer_engine.jax as te
 from transformer_engine.jax import attention as a, flax, sharding
@@ -152,6 +143,9 @@ PROGRAMS = [
     f"with {GUARD}: {LAYER.format('', ', mask=jnp.zeros((1, 1, 64, 64), bool)')}",
     LAYER.format(", dtype=x.dtype", ""),
     "flax.MultiHeadAttention(64, 1, fuse_qkv=True)",
+    "flax.extend_logical_axis_rules(())",
+    "sharding.global_mesh_resource()",
+    "with te.fp8_autocast(): flax.DenseGeneral(8).init(jax.random.key(0), x)",
     "te.ShardingResource()",
     "te.ShardingType.SINGLE",
 ]
@@ -197,3 +191,45 @@ def test_a_layer_that_is_built_has_the_defaults_that_the_audit_compares(release)
             if re.match(r"True|False|jnp\.|[-\d'(]", text)
         }
         assert len(stored) > 5 and stored == {field: getattr(layer, field) for field in stored}
+
+
+BEHAVIOURS = {
+    "layer-dtype-meaning": (
+        "layer = flax.DenseGeneral(8, dtype=jnp.bfloat16)\n"
+        "output, _ = layer.init_with_output(key, x.astype(jnp.float32))\n"
+        "changed = output.dtype == jnp.float32"
+    ),
+    "boxed-parameters": (
+        "variables = flax.DenseGeneral(8, kernel_axes=('a', 'b')).init(key, x)\n"
+        "changed = 'params_axes' not in variables"
+    ),
+    "layer-dtype-omitted": (
+        "layer = flax.MultiHeadAttention(64, 1, input_layernorm=False, transpose_batch_sequence=False)\n"
+        "step = jax.make_jaxpr(lambda: layer.init_with_output(key, x[:, :, 0], x[:, :, 0]))\n"
+        "changed = 'fused_attn' in str(step())"
+    ),
+    "ignored-argument": (
+        "from transformer_engine.common.recipe import DelayedScaling\n"
+        "changed = not hasattr(DelayedScaling(interval=-1), 'interval')"
+    ),
+}
+
+
+@pytest.mark.te
+@pytest.mark.modelled
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("rule", BEHAVIOURS)
+def test_a_silent_change_happens_on_the_releases_that_the_audit_names(
+    rule, release, tmp_path, monkeypatch
+):
+    import jax
+
+    monkeypatch.setenv("NVTE_FUSED_ATTN", "1")
+    code = (
+        f"{START}key = jax.random.key(0)\nwith {GUARD}:\n{textwrap.indent(BEHAVIOURS[rule], ' ')}"
+    )
+    (tmp_path / "a.py").write_text(code)
+    findings = audit([tmp_path], facts.VERSIONS[0], release.version()).findings
+    variables = {}
+    jax.eval_shape(lambda: exec(code, variables))
+    assert variables["changed"] == (rule in (finding.rule for finding in findings))

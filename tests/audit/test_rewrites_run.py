@@ -10,10 +10,9 @@ from typing import NamedTuple
 
 import pytest
 
-from te_compat._src.audit.api import facts, releases
+from te_compat._src.audit.api import releases
 from te_compat._src.audit.options import Options
 from te_compat._src.audit.run import audit
-from tests.environment import current
 
 START = """
 import jax
@@ -181,7 +180,6 @@ PROGRAMS = [
         result = te.flax.LayerNorm(1e-3, transpose_batch_sequence=False).epsilon
     """, 1e-3),
 ]  # fmt: skip
-each_program = pytest.mark.parametrize("program", PROGRAMS, ids=lambda program: program.rule)
 
 
 def rewritten(program, folder, end):
@@ -201,32 +199,32 @@ def result_of(code):
     return variables["result"]
 
 
-@each_program
+@pytest.mark.parametrize("program", PROGRAMS, ids=lambda program: program.rule)
 def test_the_program_needs_its_rewrite_on_some_release(program, tmp_path):
-    made = (fix for end in ("2.21", "2.13", "2.8") if end_is_later(program, end)
-            for fix in rewritten(program, tmp_path, end)[1].fixes)  # fmt: skip
-    assert program.rule in (fix.rule for fix in made)
+    start = releases.named(program.written_for[1])
+    ends = [end for end in ("2.8", "2.13", "2.21") if releases.named(end) >= start]
+    rules = {fix.rule for end in ends for fix in rewritten(program, tmp_path, end)[1].fixes}
+    assert program.rule in rules
 
 
-def end_is_later(program, end):
-    return releases.named(end) >= releases.named(program.written_for[1])
+def forms_that_must_run(program, folder, version):
+    release, (first, last) = releases.named(version), map(releases.named, program.written_for)
+    if first <= release <= last:
+        yield START + textwrap.dedent(program.code)
+    if release >= last:
+        yield rewritten(program, folder, version)[0]
+        code, report = rewritten(program, folder, None)
+        if version in report.runs_on:
+            yield code  # Rewritten for the newest release, and said to run on this one too.
 
 
 @pytest.mark.te
 @pytest.mark.modelled
-@each_program
-def test_the_result_is_the_same_before_and_after(program, tmp_path, monkeypatch):
-    version = current.release.public
-    if version not in facts.VERSIONS:
-        pytest.skip(f"{version} is not in the audit's data")
+def test_each_program_has_the_same_result_before_and_after(release, tmp_path, monkeypatch):
     monkeypatch.setenv("NVTE_FUSED_ATTN", "1")
-    release = releases.named(version)
-    first, last = map(releases.named, program.written_for)
-    codes = {START + textwrap.dedent(program.code)} if first <= release <= last else set()
-    if release >= releases.oldest(last):
-        codes.add(rewritten(program, tmp_path, version)[0])
-    code, report = rewritten(program, tmp_path, None)
-    if version in report.runs_on and release >= releases.oldest(last):
-        codes.add(code)  # What is rewritten for the newest release, wherever it is said to run.
-    for code in codes:
-        assert result_of(code) == program.result, code
+    expected = {
+        code: program.result
+        for program in PROGRAMS
+        for code in forms_that_must_run(program, tmp_path, release.version())
+    }
+    assert len(expected) > 15 and {code: result_of(code) for code in expected} == expected

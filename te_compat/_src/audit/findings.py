@@ -226,7 +226,8 @@ class FileVerdict:
         if self.upgrade.start is None and not self.ran_on(site):
             first = since
         is_about_api = isinstance(rule, NameChange | SignatureChange) and rule.severity != "silent"
-        is_too_new = is_about_api and first == self.upgrade.start and not affected & end
+        ran_before = self.ran_on(site) & ~affected & releases.until(first)
+        is_too_new = is_about_api and not (ran_before or affected & end)
         suggestion = _too_new(affected, end) if is_too_new else rule.suggestion(case)
         finding = Finding(
             place,

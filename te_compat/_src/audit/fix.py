@@ -49,6 +49,7 @@ class Planner:
     def __init__(self, project: Project, verdict: FileVerdict) -> None:
         self._verdict = verdict
         self._document = _document(project, verdict.path)
+        self._varying = {site for trace in project.traces[verdict.path] for site in trace.varying}
 
     def options_for(self, detection: Detection) -> str | None:
         """The options under which the finding would be rewritten."""
@@ -87,7 +88,7 @@ class Planner:
         ways = [rule.rewrite_with_te_compat] * use_te_compat
         ways += [rule.rewrite] * bool(detection.releases & self._verdict.upgrade.end)
         refusal = NoSafeRewrite()
-        for way in ways:
+        for way in ways if detection.site not in self._varying else ():
             editor = Editor(self._document, detection.site)
             try:
                 summary = way(detection.case, editor)

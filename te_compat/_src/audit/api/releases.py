@@ -38,6 +38,10 @@ def starting_at(version: str) -> int:
     return since(named(version))
 
 
+def between(first: str, last: str) -> int:
+    return since(named(first)) & until(named(last))
+
+
 def oldest(releases: int) -> int:
     return releases & -releases
 

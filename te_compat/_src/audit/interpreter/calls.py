@@ -80,7 +80,10 @@ def call_symbol(
         behaviour = {hook.id: found for hook in run.hooks if (found := hook.behaviour(run, bound))}
         faults = frozenset(note.rule for note in notes)
         binding = Binding(key, signature, shape, literals, behaviour, faults, runs, run.doubt)
-        run.trace.bindings[site, key.partition(":")[2]] = binding
+        name = key.partition(":")[2]
+        if run.trace.bindings.get((site, name), binding).shape != shape:
+            run.trace.varying.add(site)
+        run.trace.bindings[site, name] = binding
     if key.endswith(_SETS_GUARD):
         erases = not bound.may_set("resource", "mesh_resource")
         if not erases:

@@ -80,11 +80,12 @@ def call_external(walker: Walker, name: str, call: Call) -> Value:
     if _WRAPS.fullmatch(name):
         return first
     if name.endswith(("environ.setdefault", "os.putenv", "jax.config.update")):
-        names.set_variable(run, call.site, first, [*call.values[1:], UNKNOWN][0])
+        variable, setting, *_ = *call.values, UNKNOWN, UNKNOWN
+        names.set_variable(run, call.site, variable, setting)
     if name.endswith(("environ.update", "patch.dict")):
         for mapping in (*call.positional, Dict(call.keywords)):
-            for variable, value in mapping.items if isinstance(mapping, Dict) else ():
-                names.set_variable(run, call.site, Constant(variable), value)
+            for key, value in mapping.items if isinstance(mapping, Dict) else ():
+                names.set_variable(run, call.site, Constant(key), value)
     if _MAKES_ARRAY.fullmatch(name):
         return ARRAY
     return derived(*call.values) if name.startswith(_ONLY_LOOKS) else call_unknown(run, call)

@@ -9,8 +9,9 @@ from te_compat._src.audit.files.source import Site
 from te_compat._src.audit.interpreter import constants, names, syntax
 from te_compat._src.audit.interpreter.expressions import UNREADABLE_CHECK, Expressions, unpacked
 from te_compat._src.audit.interpreter.scope import Changes, Stop
-from te_compat._src.audit.interpreter.trace import PROBED, SWALLOWED, Handler, Recorder
+from te_compat._src.audit.interpreter.trace import GUARD, PROBED, SWALLOWED, Handler, Recorder
 from te_compat._src.audit.interpreter.values import (
+    FAILED,
     UNKNOWN,
     Class,
     Constant,
@@ -191,7 +192,9 @@ class Statements(Expressions):
             return self.block(node.body)
         run, item = self.run, node.items[start]
         context, rest = item.context_expr, partial(self._With, node, start + 1)
-        guards = [x for x in options(self.value(context)) if isinstance(x, Guard)]
+        if (manager := self.value(context)) is FAILED:  # It may be the guard, under a new name.
+            run.trace.settings.add(GUARD)
+        guards = [x for x in options(manager) if isinstance(x, Guard)]
         if item.optional_vars:
             self.assign(item.optional_vars, UNKNOWN)
         if isinstance(context, ast.Call) and syntax.last_name(context) in _CATCHING_CONTEXTS:

@@ -67,6 +67,8 @@ class Trace:
     failed: set[Site] = field(default_factory=set)
     notes: set[Note] = field(default_factory=set)
     bindings: dict[tuple[Site, str], Binding] = field(default_factory=dict)
+    varying: set[Site] = field(default_factory=set)
+    """Calls that are made with several sets of arguments. `bindings` holds only the last."""
     exports: dict[str, Value] = field(default_factory=dict)
     settings: set[str] = field(default_factory=set)
     """What the file does for the whole process: `USES_TE`, `GUARD`, and each environment variable

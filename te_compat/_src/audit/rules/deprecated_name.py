@@ -41,7 +41,8 @@ class DeprecatedName(Rule):
         if not (key and case.new):
             return f"Use {named}, as TransformerEngine's warning says."
         defaults = signatures.of(case.release.fact(key)).defaults
-        keywords = case.new.shape.keywords
+        shape = case.new.shape
+        keywords = case.new.signature.defaults if shape.has_hidden_arguments else shape.keywords
         changes = [f"{x} as {y}" for x in keywords for y in successors.new_names(key, x)]
         changes += (
             f"{name}={default}, as its default is another"

@@ -1,15 +1,19 @@
 """From 2.7, ``autocast`` without ``mesh_resource`` unsets the guard for the code inside it."""
 
+import ast
+
 from te_compat._src.audit.api import releases
 from te_compat._src.audit.edits import calls, imports
-from te_compat._src.audit.edits.editor import Editor, require
+from te_compat._src.audit.edits.editor import Editor, NoSafeRewrite
 from te_compat._src.audit.interpreter.trace import BoundCall, Recorder
 from te_compat._src.audit.interpreter.values import Guard
 from te_compat._src.audit.rules.base import Case, Rule
 from te_compat._src.audit.rules.missing_guard import reads_guard
 
 _HAS_NO_DEFAULT_GUARD = releases.starting_at("2.7")
-_ONLY_SOMETIMES = "only attention on 2.7 to 2.11, and layers that run under a mesh, need the guard"
+_ONLY_SOMETIMES = (
+    "only some calls need the guard: attention on 2.7 to 2.11, and layers under a mesh"
+)
 
 
 class ErasedGuard(Rule):
@@ -33,7 +37,14 @@ class ErasedGuard(Rule):
     def rewrite(self, case: Case, editor: Editor) -> str:
         """Before 2.7, ``autocast`` itself put an empty resource in place of None."""
         call = calls.direct_call(editor, case.key)
-        require(case.new and "mesh_resource" in case.new.defaults)
+        if case.new is None:
+            raise NoSafeRewrite
+        given = calls.arguments(call, case.new).get("mesh_resource")
         definition = "jax.sharding:MeshResource"
-        resource = imports.te_reference(editor, case.release, definition, call.func)
-        return calls.add(editor, call, {"mesh_resource": f"{resource}()"})
+        resource = f"{imports.te_reference(editor, case.release, definition, call.func)}()"
+        if "mesh_resource" in case.new.defaults:
+            return calls.add(editor, call, {"mesh_resource": resource})
+        if given is None or not isinstance(calls.value_of(given), ast.Constant):
+            raise NoSafeRewrite
+        editor.replace(calls.value_of(given), resource)
+        return f"pass mesh_resource={resource}"

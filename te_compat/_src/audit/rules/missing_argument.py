@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from te_compat._src.audit.api import keys, signatures
+from te_compat._src.audit.api import keys, signatures, successors
 from te_compat._src.audit.edits import calls
 from te_compat._src.audit.interpreter.trace import Binding
 from te_compat._src.audit.rules.base import Case, Change
@@ -27,4 +27,8 @@ class MissingArgument(SignatureChange):
         values = ((x, calls.value_as_before(case.key, x) or "<value>") for x in case.subjects)
         added = ", ".join(f"{name}={value}" for name, value in values)
         portable = ", or call te_compat.fused_attention" * case.name.startswith("fused_attn")
-        return f"Add {added}, and pass the arguments that come after it by keyword{portable}."
+        advice = f"Add {added}, and pass the arguments that come after it by keyword{portable}."
+        for name in case.old.signature.positions[: case.old.shape.by_position] if case.old else ():
+            if len(new := successors.new_names(case.key, name)) > 1:
+                advice += f" Pass {name} as both {' and '.join(new)}."
+        return advice

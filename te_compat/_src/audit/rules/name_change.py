@@ -13,7 +13,10 @@ BY_HAND = {
     "ShardingType": "Name the mesh axes in a MeshResource instead.",
     "MajorShardingType": "Name the mesh axes in a MeshResource instead.",
     "transformer_engine.jax.praxis": "Use the layers of transformer_engine.jax.flax.",
-    "transformer_engine.jax.fp8": "Import from transformer_engine.jax or its quantize module.",
+    "transformer_engine.jax.fp8": (
+        "Its functions have moved to transformer_engine.jax.quantize. FP8Helper and "
+        "FP8MetaPackage have no direct successor."
+    ),
     "NVTE_JAX_CUSTOM_CALLS_RE": "Set NVTE_JAX_CUSTOM_CALLS instead, which has another format.",
 }
 """Advice for what has no successor that could simply take its place."""
@@ -29,7 +32,8 @@ class NameChange(Rule):
         if is_in_module and (definition := successors.moved(release, f"{case.key}:{name}")):
             public = successors.public_keys(release, definition) or [definition]
             return f"Use {successors.dotted(public[0])}."
-        if advice := BY_HAND.get(name or ".".join(case.name.split(".")[:3])):
+        module = ".".join(f"{case.name}.{name}".split(".")[:3])
+        if advice := BY_HAND.get(name) or BY_HAND.get(module):
             return advice
         if had := _releases_with(case):
             return (

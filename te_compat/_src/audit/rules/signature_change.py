@@ -16,9 +16,9 @@ class SignatureChange(Rule):
     severity: ClassVar[Severity] = "raises"
 
     def rewrite(self, case: Case, editor: Editor) -> str:
-        if not (case.old and case.new):
+        if case.old is None:
             raise NoSafeRewrite
-        return "; ".join(calls.Port(editor, case.old, case.new.key, case.release).write())
+        return "; ".join(calls.Port(editor, case.old, case.key, case.release).write())
 
     def rewrite_with_te_compat(self, case: Case, editor: Editor) -> str:
         require(case.key == keys.DESCRIPTOR)
