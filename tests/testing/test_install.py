@@ -74,9 +74,11 @@ def test_a_real_wheel_after_jax_has_run_and_on_a_second_machine(python):
     code = """
 import jax, te_compat
 x = jax.numpy.ones((1, 8, 2, 64), "bfloat16")
+attend = jax.jit(lambda x: te_compat.fused_attention(x, x, x, is_causal=True))
+attend(x)
 testing.install()
 with testing.kernel_calls() as calls:
-    te_compat.fused_attention(x, x, x, is_causal=True, implementation="te")
+    attend(x)
 print(len(calls), te_compat.detect().modelled)
 from transformer_engine.jax.cpp_extensions.misc import get_cudnn_version
 get_cudnn_version()
