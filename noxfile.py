@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -12,7 +13,7 @@ import nox
 
 sys.path.insert(0, str(Path(__file__).parent))
 
-from matrix import ROOT, coverage, environments, mutations, new_releases, real_kernel
+from matrix import ROOT, coverage, environments, maxtext, mutations, new_releases, real_kernel
 from te_compat._src.testing.releases import (
     BUILDS,
     BY_VERSION,
@@ -215,6 +216,23 @@ def package(session):
     if "The first that fails is 2.12.0" not in session.run(*run, success_codes=[1], silent=True):
         session.error("raw_te.py should pass on 2.11 and fail on 2.12")
     session.run("nox", "-s", "te(1.13.0)", f"te({coverage.LAST})")
+
+
+@nox.session(name="maxtext")
+def real_maxtext(session):
+    """Train a MaxText checkout, unchanged and ported: nox -s maxtext -- PATH [RELEASES]."""
+    source = Path(session.invoked_from, *session.posargs[:1], "src")
+    if not (source / "maxtext").is_dir():
+        session.error("give the path of a MaxText checkout: nox -s maxtext -- PATH [RELEASES]")
+    releases = ",".join(session.posargs[1:]) or "2.10-"
+    run = environments.python_for(maxtext.STACK), "-m", "te_compat", "run", "--te", releases, "-m"
+    with tempfile.TemporaryDirectory() as out, environments.compilation_cache(maxtext.STACK) as env:
+        env |= maxtext.QUICK_COMPILING | {"PYTHONPATH": str(source)}
+        train = *run, "matrix.maxtext.train", out
+        # Unchanged, MaxText may fail: that is a finding, which its lines show.
+        session.run(*train, "packed", "packed-ring", env=env, success_codes=[0, 1])
+        session.run(*train, "--ported", env=env)
+        session.run(*run, "matrix.maxtext.attention", env=env)
 
 
 @nox.session(venv_backend="uv")

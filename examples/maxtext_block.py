@@ -52,12 +52,12 @@ def load():
 
 def run(batch, devices, implementation=None):
     mesh = Mesh(np.array(devices), ("context",))
-    spread = ContextParallel("context", len(devices), strategy="ring")
+    context_parallel = ContextParallel("context", len(devices), strategy="ring")
     tokens = NamedSharding(mesh, PartitionSpec(None, "context"))
-    batch = [jax.device_put(spread.reorder(array), tokens) for array in batch]
+    batch = [jax.device_put(context_parallel.reorder(array), tokens) for array in batch]
     with jax.set_mesh(mesh) if hasattr(jax, "set_mesh") else mesh:
         output = jax.jit(attention, static_argnums=5)(*batch, implementation)
-    return spread.restore(np.asarray(output))
+    return context_parallel.restore(np.asarray(output))
 
 
 if __name__ == "__main__":
