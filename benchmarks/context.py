@@ -1,6 +1,6 @@
 """One rank's time and memory under each strategy of context parallelism, over one GPU's.
 
-XLA mocks the other ranks, so the times leave out communication, and the results are rubbish.
+Rank 0 runs and XLA mocks the others, so the times leave out communication.
 """
 
 import argparse
@@ -53,8 +53,7 @@ def tes_ring(shape, mesh):
 def programs(shape, ranks, with_tes_ring):
     os.environ["XLA_FLAGS"] = "--xla_gpu_shard_autotuning=false"  # Or it waits for other ranks.
     jax.config.update("jax_mock_gpu_topology", f"1x{ranks}x1")
-    # The real device gets a rank in the middle, which has neighbours on both sides.
-    mesh = Mesh(np.roll(jax.devices(), ranks // 2 - 1), ("x",))
+    mesh = Mesh(np.array(jax.devices()), ("x",))
     options = dict(is_causal=True, max_segments_per_seq=shape.limit)
     ids = workloads.pack(shape).ids
     tokens, whole = NamedSharding(mesh, P(None, "x")), NamedSharding(mesh, P())

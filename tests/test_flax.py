@@ -122,7 +122,8 @@ def test_remat_policies_find_the_checkpoint_name(implementation, name):
         return len(jax.tree.leaves(jax.eval_shape(lambda: jax.vjp(attend, *QKV)[1])))
 
     if not gaps.refusal(implementation, "backward", lambda: outputs_kept(name)):
-        assert outputs_kept(name) == outputs_kept("other") + 2
+        statistics = 1 if implementation == "te" else 3
+        assert outputs_kept(name) == outputs_kept("other") + 1 + statistics
 
 
 def test_the_stored_form_of_learnable_sinks():

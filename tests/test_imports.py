@@ -15,7 +15,7 @@ LEVELS = """
     segments
     context_parallel
     call reference
-    all_to_all
+    all_to_all partial_shard_map
     xla
     te.loading te.detect te.signatures te.kernel_call te.buffers te.sinks
     te.bindings

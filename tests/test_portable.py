@@ -13,8 +13,11 @@ from tests import checks
 from tests.checks import Shape
 
 
-@pytest.mark.parametrize("seed", range(10))
-def test_random_options_over_several_blocks(seed):
+@pytest.mark.parametrize("seed", range(8))
+def test_random_options_over_several_blocks(seed, monkeypatch):
+    if seed >= 4:  # Join rows and run blocks together, as on one GPU.
+        monkeypatch.setattr(blocks, "_on_a_cpu", lambda: False)
+        monkeypatch.setattr(jax, "device_count", lambda: 1)
     rng = np.random.default_rng(seed)
 
     def pick(*choices):

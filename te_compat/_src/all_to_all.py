@@ -126,7 +126,7 @@ def plan(parallel: ContextParallel, operands: Operands, *, may_use_ring: bool) -
 def shard_tokens(operands: Operands, axis: str) -> Operands:
     """Shard the tokens over `axis`. If JAX shows no mesh, the operands stay as they are."""
     mesh = meshes.mesh_of(operands.query)
-    if mesh is None:
+    if mesh is None or meshes.is_mapped_over(axis):
         return operands
     free = PartitionSpec.UNCONSTRAINED
     sharding = NamedSharding(mesh, PartitionSpec(free, axis, free, free))

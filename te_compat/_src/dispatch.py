@@ -5,10 +5,12 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 
+from te_compat._src import partial_shard_map
 from te_compat._src.call import Call, Operands, Results
 from te_compat._src.jax_ext import lowering, meshes
 from te_compat._src.jax_ext.reverse_mode import reverse_mode_only
 from te_compat._src.segments import debugging
+from te_compat._src.segments.arrays import on_host
 from te_compat._src.segments.sources import Source
 from te_compat._src.segments.spans import RowLengths, Spans, whole_rows
 from te_compat._src.xla import attention as xla
@@ -19,11 +21,14 @@ _logger = logging.getLogger("te_compat")
 
 def attend(call: Call) -> Results:
     """Run `call`, leaving any explicit mesh axes to the compiler."""
+    remaining = meshes.remaining_axes()
+    if remaining and ("te" in call.implementations or meshes.explicit_axes()):
+        return _attend_in_partial_shard_map(call, remaining)
 
     def run(arrays: tuple[Operands, Source | None, RowLengths]) -> Results:
         operands, segments, lengths = arrays
-        operands = reverse_mode_only(operands)
-        return _dispatch(replace(call, operands=operands, segments=segments, lengths=lengths))
+        own = replace(call, operands=operands, segments=segments, lengths=lengths)
+        return _dispatch(own, _find_spans(own))
 
     query, options = call.operands.query, call.options
     like = Results._make(
@@ -36,8 +41,22 @@ def attend(call: Call) -> Results:
     return meshes.with_auto_axes(run, (call.operands, call.segments, call.lengths), like=like)
 
 
-def _dispatch(call: Call) -> Results:
-    spans = _find_spans(call)
+def _attend_in_partial_shard_map(call: Call, remaining: dict[str, int]) -> Results:
+    def find(arrays: tuple[Source | None, RowLengths]) -> Spans | None:
+        return _find_spans(replace(call, segments=arrays[0], lengths=arrays[1]))
+
+    spans = meshes.with_auto_axes(find, (call.segments, call.lengths), like=0)
+    if spans is not None and on_host(spans.q_length):  # They are traced inside the shard_map.
+        call = replace(call, max_segments=spans.q_length.shape[1])
+
+    def on_shard(operands: Operands, spans: Spans | None) -> Results:
+        return _dispatch(replace(call, operands=operands), spans)
+
+    return partial_shard_map.attend(on_shard, call.operands, spans, remaining)
+
+
+def _dispatch(call: Call, spans: Spans | None) -> Results:
+    call = replace(call, operands=reverse_mode_only(call.operands))
     if call.implementations[0] == "te":
         # Imported here, so that a change in the JAX internals that it uses cannot break "xla".
         from te_compat._src.te import attention as te

@@ -18,6 +18,7 @@ _BATCH_AXIS = re.compile("data|batch|dp|replica|expert|stage")
 
 _typeof = find("jax:typeof")
 _auto_axes = find("jax.sharding:auto_axes", "jax.experimental.shard:auto_axes")
+_reshard = find("jax.sharding:reshard", "jax.experimental.shard:reshard")
 _use_abstract_mesh = find("jax.sharding:use_abstract_mesh", "jax._src.mesh:use_abstract_mesh")
 _get_abstract_mesh = find("jax.sharding:get_abstract_mesh")
 _thread_resources = find("jax._src.mesh:thread_resources")
@@ -55,6 +56,47 @@ def head_shards(query: Any, context_axis: str) -> int:
     return math.prod(size for axis, size in others.items() if not _BATCH_AXIS.search(str(axis)))
 
 
+def remaining_axes() -> dict[str, int]:
+    """Inside a ``shard_map`` over only some of the mesh's axes, the sizes of the others."""
+    mesh = _get_abstract_mesh() if _get_abstract_mesh and hasattr(jax, "shard_map") else None
+    if mesh is None or not mesh.manual_axes:
+        return {}
+    return {axis: size for axis, size in mesh.shape.items() if axis not in mesh.manual_axes}
+
+
+def explicit_axes() -> tuple[str, ...]:
+    return tuple(_get_abstract_mesh().explicit_axes)
+
+
+def batch_and_head_axes(
+    query: Any, axes: dict[str, int]
+) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """Those of `axes` that shard the query's batch, and its heads. Automatic ones go by name."""
+    spec = _typeof(query).sharding.spec
+    batch, heads = ((spec[at],) if isinstance(spec[at], str) else spec[at] or () for at in (0, 2))
+    automatic = [axis for axis, size in axes.items() if size > 1 and axis not in explicit_axes()]
+    for_batch = tuple(axis for axis in automatic if _BATCH_AXIS.search(str(axis)))
+    return batch + for_batch, heads + tuple(axis for axis in automatic if axis not in for_batch)
+
+
+def resharded(tree: Tree, specs: Any) -> Tree:
+    """`tree`, sharded over the explicit axes as `specs` says. That may be a prefix of the tree."""
+
+    def explicit_part(names: Any) -> Any:
+        names = (names,) if isinstance(names, str) else names or ()
+        return tuple(name for name in names if name in explicit_axes()) or None
+
+    def reshard(spec: PartitionSpec, arrays: Any) -> Any:
+        spec = PartitionSpec(*map(explicit_part, spec))
+        return jax.tree.map(lambda array: _reshard(jax.numpy.asarray(array), spec), arrays)
+
+    return jax.tree.map(reshard, specs, tree) if explicit_axes() else tree
+
+
+def sharded_like(array: jax.Array, model: jax.Array) -> jax.Array:
+    return resharded(array, _typeof(model).sharding.spec)
+
+
 def is_mapped_over(axis: str) -> bool:
     """Whether a ``shard_map`` or the like has already cut arrays along this axis."""
     try:
@@ -71,6 +113,12 @@ def no_abstract_mesh() -> contextlib.AbstractContextManager[Any]:
     return _use_abstract_mesh(jax.sharding.AbstractMesh((), ()))
 
 
+def varying_axes(array: Any) -> frozenset[str]:
+    """Inside ``shard_map``, the axes along which `array` differs between shards."""
+    aval = _typeof(array)
+    return frozenset(aval.mat.varying if hasattr(aval, "mat") else getattr(aval, "vma", ()))
+
+
 def vary_together(tree: Tree) -> Tree:
     """Inside ``shard_map``, make all arrays vary over the same axes.
 
@@ -80,14 +128,10 @@ def vary_together(tree: Tree) -> Tree:
     if _typeof is None:
         return tree
 
-    def varying(array: Any) -> frozenset[str]:
-        aval = _typeof(array)
-        return frozenset(aval.mat.varying if hasattr(aval, "mat") else getattr(aval, "vma", ()))
-
-    axes = frozenset().union(*map(varying, jax.tree.leaves(tree)))
+    axes = frozenset().union(*map(varying_axes, jax.tree.leaves(tree)))
 
     def cast(array: Any) -> Any:
-        missing = tuple(sorted(axes - varying(array)))
+        missing = tuple(sorted(axes - varying_axes(array)))
         if not missing:
             return array
         if hasattr(jax.lax, "pcast"):

@@ -5,6 +5,7 @@ heads, r the query heads that share one, d the head size, and n the query blocks
 together.
 """
 
+import math
 from typing import NamedTuple
 
 import jax
@@ -15,7 +16,7 @@ from te_compat._src.call import Operands
 _BLOCK = 256
 # One block of queries leaves most of a GPU idle, so it takes this many heads of blocks at a time.
 _HEADS_AT_ONCE = 256
-_MOST_TOGETHER = 8
+_MOST_TOGETHER = 16
 
 
 class Blocks(NamedTuple):
@@ -43,7 +44,17 @@ def cut(operands: Operands, first: jax.Array, stop: jax.Array) -> Blocks:
     # An accelerator multiplies 16-bit numbers far faster. A CPU does not.
     dtype = query.dtype if query.dtype.itemsize == 2 and not _on_a_cpu() else wide
     q_blocks, kv_blocks = -(-q_length // _BLOCK), -(-key.shape[1] // _BLOCK)
-    q_blocks += -q_blocks % _together(batch, heads, q_blocks)
+    rows = batch if bias is not None or mask is not None else _independent_rows(batch)
+    joined = batch // rows
+    together = _together(rows, heads, joined * q_blocks)
+    q_blocks += -q_blocks % (together // math.gcd(together, joined))
+    # The keys of a joined row lie behind those of the rows before it.
+    kv_tokens = kv_blocks * -(-key.shape[1] // kv_blocks)
+    offset = (jnp.arange(batch, dtype=jnp.int32) % joined * kv_tokens)[:, None]
+
+    def blocks_of(array: jax.Array, count: int) -> jax.Array:
+        array = _split(array, 1, count)
+        return array.reshape(rows, -1, *array.shape[2:])
 
     def like_logits(array: jax.Array) -> jax.Array:
         array = array.reshape(len(array), min(groups, array.shape[1]), -1, *array.shape[2:])
@@ -52,15 +63,15 @@ def cut(operands: Operands, first: jax.Array, stop: jax.Array) -> Blocks:
         return array.transpose(0, 3, 5, 1, 2, 4, 6)
 
     return Blocks(
-        query=_split(query.reshape(batch, q_length, groups, -1, size), 1, q_blocks).astype(dtype),
-        key=_split(key, 1, kv_blocks).astype(dtype),
-        value=_split(value, 1, kv_blocks).astype(dtype),
+        query=blocks_of(query.reshape(batch, q_length, groups, -1, size), q_blocks).astype(dtype),
+        key=blocks_of(key, kv_blocks).astype(dtype),
+        value=blocks_of(value, kv_blocks).astype(dtype),
         bias=None if bias is None else like_logits(bias).astype(wide),
         sinks=None if sinks is None else sinks.reshape(groups, -1).astype(wide),
         mask=None if mask is None else like_logits(mask),
         seed=seed,
-        first=_split(first, 1, q_blocks),
-        stop=_split(stop, 1, q_blocks),
+        first=blocks_of(first + offset, q_blocks),
+        stop=blocks_of(stop + offset, q_blocks),
     )
 
 
@@ -73,7 +84,8 @@ def schedule(blocks: Blocks) -> jax.Array:
     batch, count, _, groups, shared, _ = blocks.query.shape
     _, touched = key_blocks(blocks.first, blocks.stop, blocks.key.shape[2])
     order = jnp.argsort(touched, axis=1).astype(jnp.int32)
-    return order.reshape(batch, -1, _together(batch, groups * shared, count)).swapaxes(0, 1)
+    together = math.gcd(_together(batch, groups * shared, count), count)
+    return order.reshape(batch, -1, together).swapaxes(0, 1)
 
 
 def key_blocks(first: jax.Array, stop: jax.Array, size: int) -> tuple[jax.Array, jax.Array]:
@@ -88,10 +100,17 @@ def _on_a_cpu() -> bool:
     return jax.default_backend() == "cpu"
 
 
+def _independent_rows(batch: int) -> int:
+    """Rows are joined end to end, so that more blocks are sorted together. However the batch is
+    sharded, no joined row spans two devices."""
+    return batch if _on_a_cpu() else math.gcd(batch, jax.device_count())
+
+
 def _together(batch: int, heads: int, q_blocks: int) -> int:
     if _on_a_cpu():
         return 1
-    return max(min(_HEADS_AT_ONCE // (batch * heads), _MOST_TOGETHER, q_blocks), 1)
+    most = max(min(_HEADS_AT_ONCE // (batch * heads), _MOST_TOGETHER, q_blocks), 1)
+    return 1 << most.bit_length() - 1
 
 
 def _split(array: jax.Array, axis: int, blocks: int) -> jax.Array:

@@ -12,7 +12,7 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 
 from te_compat._src.call import Options
-from te_compat._src.jax_ext import versions
+from te_compat._src.jax_ext import meshes, versions
 from te_compat._src.jax_ext.flags import standard_flags
 from te_compat._src.xla import tiles
 from te_compat._src.xla.blocks import Blocks, schedule
@@ -48,7 +48,7 @@ def _forward(blocks: Blocks, options: Options) -> tuple[tuple[jax.Array, Stats],
         return new_peak, total * decay + weights.sum(axis=-1), output * decay[..., None] + gathered
 
     def step(results: Any, i: jax.Array) -> tuple[Any, None]:
-        zeros = jnp.zeros_like(take_queries(blocks.query, i)[..., 0], wide)
+        zeros = _zeros(take_queries(blocks.query, i)[..., 0], wide)
         state = zeros + jnp.finfo(wide).min, zeros, jnp.repeat(zeros[..., None], size, axis=-1)
         peak, total, output = tiles.fold(blocks, sound, options, i, accumulate, state)
         largest = jnp.where(total == 0, -jnp.inf, peak)
@@ -61,7 +61,7 @@ def _forward(blocks: Blocks, options: Options) -> tuple[tuple[jax.Array, Stats],
         found = (output / total[..., None]).astype(narrow), Stats(peak, jnp.log(total), largest)
         return jax.tree.map(partial(_put_queries, i), results, found), None
 
-    zeros = jnp.zeros_like(blocks.query[..., 0], wide)
+    zeros = _zeros(blocks.query[..., 0], wide)
     empty = jnp.repeat(zeros.astype(narrow)[..., None], size, axis=-1), Stats(zeros, zeros, zeros)
     results, _ = lax.scan(step, empty, schedule(blocks))
     results = jax.tree.map(lambda x: checkpoint_name(x, options.checkpoint_name), results)
@@ -99,14 +99,12 @@ def _backward(options: Options, residuals: Any, cotangents: Any) -> tuple[Blocks
             update = _product("bngrqk,bngrqd->bnkgd", weights, d_output, wide)
             return d_query, d_key, _add_keys(d_value, tile.j, update), d_bias
 
-        state = jnp.zeros_like(query, wide), *gradients[1:]
+        state = _zeros(query, wide), *gradients[1:]
         d_query, *shared = tiles.fold(blocks, sound, options, i, accumulate, state)
         return (_put_queries(i, gradients[0], d_query.astype(narrow)), *shared), None
 
-    shared = jax.tree.map(
-        lambda x: jnp.zeros_like(x, wide), (blocks.key, blocks.value, blocks.bias)
-    )
-    zeros = jnp.zeros_like(blocks.query), *shared
+    shared = jax.tree.map(lambda x: _zeros(x, wide), (blocks.key, blocks.value, blocks.bias))
+    zeros = _zeros(blocks.query, narrow), *shared
     (d_query, d_key, d_value, d_bias), _ = lax.scan(step, zeros, schedule(blocks))
     d_sinks = None
     if blocks.sinks is not None:
@@ -117,6 +115,11 @@ def _backward(options: Options, residuals: Any, cotangents: Any) -> tuple[Blocks
 
 
 attend.defvjp(_forward, _backward)
+
+
+def _zeros(like: jax.Array, dtype: Any) -> jax.Array:
+    """Inside ``shard_map``, a loop's state must vary over the shards from the start."""
+    return meshes.vary_together((jnp.zeros_like(like, dtype), like))[0]
 
 
 def _product(axes: str, left: jax.Array, right: jax.Array, dtype: Any) -> jax.Array:

@@ -93,7 +93,7 @@ def _unless_empty(
 ) -> _Result:
     """In a ring over chunks, short documents leave most steps with nothing to do."""
     assert call.order is not None and inputs.spans is not None
-    if not step.hops or call.order.kind == "striped" or call.order.ranks < 4:
+    if not step.hops or call.order.kind == "striped" or not steps.skips_empty_steps(call):
         return run()
     return lax.cond(inputs.spans.q_length.any(), run, lambda: otherwise)
 

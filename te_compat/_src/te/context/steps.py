@@ -15,6 +15,8 @@ from te_compat._src.segments.orders import Order
 from te_compat._src.segments.spans import Spans
 from te_compat._src.te.kernel_call import KernelCall
 
+_LONG_SHARE = 16_384
+
 
 @dataclass(frozen=True)
 class Step:
@@ -51,6 +53,13 @@ def lack(call: KernelCall) -> str | None:
         f"stripes of {call.order.stripe} tokens": call.causal and call.order.stripe > 1,
     }
     return " and ".join(name for name, is_lacking in lacks.items() if is_lacking) or None
+
+
+def skips_empty_steps(call: KernelCall) -> bool:
+    """Whether a ring over chunks checks each step for work. The check costs as much as it saves
+    unless a rank's share is long."""
+    assert call.order is not None
+    return call.order.ranks >= 4 and call.q_length // call.order.ranks >= _LONG_SHARE
 
 
 def schedule(call: KernelCall) -> list[Step]:

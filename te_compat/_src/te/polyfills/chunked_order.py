@@ -14,10 +14,11 @@ from te_compat._src.call import Operands, Results
 from te_compat._src.jax_ext.collectives import swap_ranks
 from te_compat._src.segments.orders import Order
 from te_compat._src.segments.spans import Spans
+from te_compat._src.te.context import steps
 from te_compat._src.te.kernel_call import KernelCall
 from te_compat._src.te.polyfills.base import Attend, Polyfill
 
-_FEWEST_TOKENS = 1024
+_FEWEST_TOKENS = 256
 """With fewer tokens on a rank, the further exchanges are not worth their latency."""
 
 
@@ -51,7 +52,8 @@ def _deal_again(array: jax.Array, old: Order, new: Order) -> jax.Array:
 def _is_faster(call: KernelCall) -> bool:
     assert call.order is not None
     ranks = call.order.ranks
-    return call.causal and ranks >= 4 and call.q_length // ranks >= _FEWEST_TOKENS
+    is_worth_it = call.q_length // ranks >= _FEWEST_TOKENS and ranks >= 4
+    return call.causal and (is_worth_it if call.gathers else steps.skips_empty_steps(call))
 
 
 POLYFILL = Polyfill("the stripes dealt out again as chunks", 7, _simplify, _run, _is_faster)
