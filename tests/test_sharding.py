@@ -10,6 +10,7 @@ import pytest
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from te_compat import UnsupportedError
 from tests import checks, raw_te
 from tests.checks import Shape
 from tests.meshes import legacy_context, modern_context, on_a_mesh
@@ -222,5 +223,10 @@ if hasattr(jax, "shard_map"):
         )
         with modern_context(mesh):
             ids, cotangent = arrays.pop("ids"), arrays.pop("d")
-            got = jax.jit(checks.both_passes(attend))(arrays, ids, cotangent)
+            passes = jax.jit(checks.both_passes(attend))
+            if jax.__version_info__ < (0, 7) and (implementation, kind) != ("xla", "Auto"):
+                with pytest.raises(UnsupportedError, match="Map over all axes"):
+                    passes(arrays, ids, cotangent)
+                return
+            got = passes(arrays, ids, cotangent)
         checks.assert_right(got, *checks.expected(operands, d_output, IDS, **OPTIONS))

@@ -16,6 +16,7 @@ from te_compat._src.call import Operands, Results
 from te_compat._src.jax_ext import meshes
 from te_compat._src.jax_ext.nested_shard_map import nested_shard_map
 from te_compat._src.segments.spans import Spans
+from te_compat.errors import UnsupportedError
 
 
 def attend(
@@ -25,6 +26,13 @@ def attend(
     remaining: dict[str, int],
 ) -> Results:
     """`remaining` has the size of each mesh axis that is not mapped over yet."""
+    if jax.__version_info__ < (0, 7):
+        raise UnsupportedError(
+            feature="a shard_map over only some of the mesh's axes",
+            needs="JAX 0.7 or later: older ones cannot nest a second shard_map in it",
+            found=f"JAX {jax.__version__}, with the axes {list(remaining)} left over",
+            mend="Map over all axes, or make the call outside the shard_map, or upgrade JAX.",
+        )
     query = operands.query
     batch, heads = meshes.batch_and_head_axes(query, remaining)
     batch = batch if len(query) % math.prod(map(remaining.__getitem__, batch)) == 0 else ()
