@@ -202,6 +202,8 @@ class StandIn:
         requires = []
         for cuda in (12, 13):
             write_wheel(self.index, f"jax-cuda{cuda}-plugin", "0.6.2")
+            for headers in ("cuda_nvcc", "cuda_cccl", "nvtx"):
+                write_wheel(self.index, package(headers, cuda), str(cuda))
             # As on PyPI, JAX's extra brings every library that TransformerEngine needs but cuRAND.
             brought = [package(x, cuda) for x in cuda_libraries(cuda) if x != "curand"]
             requires += [
@@ -223,8 +225,9 @@ class StandIn:
         if tuple(map(int, version.split(".")[:2])) < (2, 9):
             requires = [requires[0], f"transformer-engine-cu12=={version}"]
         write_wheel(self.index, "transformer-engine", version, _python(), requires)
-        extension = _extension(self.wheel_lib)
-        write_wheel(self.index, "transformer-engine-jax", version, extension, ["jax", "flax"])
+        # The extension's published metadata asks for the core for CUDA 12, whatever JAX has.
+        extension = _extension(self.wheel_lib), ["jax", "flax", "transformer-engine-cu12"]
+        write_wheel(self.index, "transformer-engine-jax", version, *extension)
         for cuda in (12, 13):
             core = _cuda_core(13 if misnamed else cuda, needs, links)
             files = _python() | {f"{self.wheel_lib}/libtransformer_engine.so": core}
@@ -261,8 +264,9 @@ class StandIn:
         self.shell(f"{INSTALLER} install {shlex.join(map(str, arguments))}")
 
     def install_te(self, cuda, *others):
-        extras = "jax" if cuda == 12 and self.is_before(2, 9) else f"jax,core-cu{cuda}"
-        self.install(f"transformer-engine[{extras}]=={self.release}", *others)
+        parts = [f"transformer-engine{part}=={self.release}" for part in ("", f"-cu{cuda}", "-jax")]
+        self.install("--no-deps", *parts)
+        self.install("jax", "flax", *others)
 
     def is_before(self, *release):
         return tuple(map(int, self.release.split(".")[:2])) < release
@@ -296,6 +300,7 @@ class StandIn:
         problem = found["problems"][0]
         assert (found["status"], problem["id"]) == ("broken", expected), problem
         self.shell(f"{problem['mend']} && python -c 'import transformer_engine.jax.attention'")
+        assert len(list(self.site.glob("transformer_engine_cu*.dist-info"))) <= 1
         return problem
 
     def version_of(self, name):

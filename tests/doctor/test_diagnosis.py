@@ -198,6 +198,27 @@ def test_a_checkout_that_hides_the_installed_package(symptom, tmp_path):
     assert found.id == "hidden-package" and f"outside {tmp_path}," in found.fix
 
 
+@pytest.mark.parametrize(
+    ("in_system", "from_pip"),
+    [
+        ("cudart cublas nvrtc curand cudnn nccl", ""),
+        ("cudart cublas nvrtc curand", "cudnn nccl"),
+        ("cudart cudnn nccl", "cu13"),
+        ("", "cu13 cudnn nccl"),
+    ],
+)
+def test_the_extension_gets_the_headers_that_the_system_lacks(
+    symptom, tmp_path, in_system, from_pip
+):
+    for name in in_system.split():
+        (tmp_path / f"lib{name}.so").touch()
+        (tmp_path / f"lib{name}.so.13").touch()
+    fix = diagnosis.absent(symptom("", system_folders=(tmp_path,))).fix
+    assert re.findall(r"nvidia/(\w+)/include", fix) == from_pip.split()
+    assert ("nvidia-nvtx" in fix) == ("CUDA_HOME=" in fix) == ("cu13" in from_pip)
+    assert ("ln -sf libnccl.so.2" in fix) == (" LIBRARY_PATH=" in fix) == ("nccl" in from_pip)
+
+
 def test_a_pytorch_extension_of_another_version(symptom):
     error = "package version mismatch. Found transformer_engine_torch v2.12.0"
     found = diagnosis.diagnose(symptom(error, WHEELS | {"transformer-engine-torch": "2.12.0"}))

@@ -99,7 +99,7 @@ def raising(error):
             raising("mismatch"),
             dict(distributions=WHOLE | {"transformer_engine_jax": "2.12.0"}),
             "version-mismatch",
-            "transformer-engine-jax && pip install --no-cache-dir " + INSTALL,
+            "pip install --no-cache-dir " + INSTALL,
         ),
         ("", dict(files={"libtransformer_engine.so": ""}), "no-extension", INSTALL),
         ("", dict(files={}), "no-core", INSTALL),
@@ -145,7 +145,7 @@ def test_the_real_meta_wheel_alone(monkeypatch):
     seen = doctor._in_another_process([probe.IMPORTING], 120)
     (problem,) = doctor.conclude(inventory.take(), seen, run=False)["problems"]
     assert problem["id"] == "meta-wheel-alone" and problem["error"]
-    assert problem["mend"].endswith(f"=={current.release}'")
+    assert f"=={current.release}" in problem["mend"]
 
 
 @pytest.fixture

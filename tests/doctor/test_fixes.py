@@ -179,9 +179,10 @@ def test_a_part_that_is_missing(stand_in, cuda, removed, problem):
     stand_in.fix(problem)
 
 
-def test_the_python_alone(stand_in):
-    stand_in.install("--no-deps", f"transformer-engine=={stand_in.release}", "jax")
-    stand_in.toolkit(12)
+@pytest.mark.parametrize("cuda", CUDAS)
+def test_the_python_alone(stand_in, cuda):
+    stand_in.install(f"jax[cuda{cuda}]")
+    stand_in.install("--no-deps", f"transformer-engine=={stand_in.release}")
     stand_in.fix("meta-wheel-alone")
 
 
@@ -190,7 +191,7 @@ def test_parts_of_two_versions(stand_in, cuda):
     stand_in.publish_te("2.0.1")
     stand_in.install_te(cuda)
     stand_in.toolkit(cuda)
-    stand_in.install("transformer-engine-jax==2.0.1")
+    stand_in.install("--no-deps", "transformer-engine-jax==2.0.1")
     stand_in.fix("version-mismatch")
 
 

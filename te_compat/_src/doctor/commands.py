@@ -10,7 +10,7 @@ from pathlib import Path
 
 from te_compat._src.doctor import libraries
 from te_compat._src.doctor.inventory import META
-from te_compat._src.doctor.libraries import CUBLAS, CUDNN, CURAND, NVRTC, RUNTIME, Library
+from te_compat._src.doctor.libraries import CUBLAS, CUDNN, CURAND, NCCL, NVRTC, RUNTIME, Library
 from te_compat._src.doctor.symptom import AMD_CORE, Symptom
 
 # The shell stops at this if the variable is unset, so pip cannot fall back to its default index.
@@ -58,24 +58,64 @@ def install_te(symptom: Symptom, *, fresh: bool = False, release: str | None = N
         return rebuild(symptom)
     if symptom.is_rocm:
         return install_amd_build(symptom)
-    removal = uninstall(symptom, symptom.parts if fresh else ())
-    cuda = symptom.cuda_to_install
+    cuda, removal = symptom.cuda_to_install, uninstall(symptom, symptom.parts if fresh else ())
     release = release or (symptom.version.public if symptom.version else None)
-    extras = "jax" if symptom.is_before("2.9") else f"jax,core-cu{cuda}"
+    pin, from_pip = f"=={release}" if release else "", _lacking_for_compiler(symptom, cuda)
+    steps = [install(symptom, *_build_requirements(symptom, cuda, from_pip)), removal]
+    if NCCL in from_pip:  # The linker wants this name, which NCCL's wheel leaves out.
+        link = pip_folder(symptom, NCCL, cuda) / "libnccl.so"
+        steps.append(f"ln -sf libnccl.so.2 {shlex.quote(str(link))}")
     # pip's cache may hold an extension that was compiled for another JAX or CUDA.
-    flags = ["--no-cache-dir"] * bool(removal) + ["--no-build-isolation"]
-    requirement = f"{META}[{extras}]" + (f"=={release}" if release else "")
-    needed = _build_requirements(symptom, cuda)
-    return chain(install(symptom, *needed), removal, install(symptom, *flags, requirement))
+    arguments = ["--no-cache-dir"] * bool(removal) + ["--no-build-isolation"]
+    if _pip(symptom) == "uv pip" and cuda != 12:
+        # uv believes the extension's published metadata, which asks for the core for CUDA 12.
+        steps.append(install(symptom, f"{META}[core-cu{cuda}]{pin}"))
+        arguments += "--no-deps", f"{META}-jax{pin}"
+    else:
+        extras = "jax" if symptom.is_before("2.9") else f"jax,core-cu{cuda}"
+        arguments.append(f"{META}[{extras}]{pin}")
+    variables = _compiler_variables(symptom, cuda, from_pip)
+    steps.append(" ".join([*variables, install(symptom, *arguments)]))
+    if not fresh:  # No release finds all of pip's libraries by itself.
+        loaded = [x for x in from_pip if x not in libraries.HEADERS]
+        steps.append(export(symptom, {x: pip_folder(symptom, x, cuda) for x in loaded}))
+    return chain(*steps)
 
 
-def _build_requirements(symptom: Symptom, cuda: int) -> list[str]:
+def _lacking_for_compiler(symptom: Symptom, cuda: int) -> list[Library]:
+    """What the extension must be compiled against, where the system does not have it."""
+
+    def has_headers(library: Library) -> bool:  # They come with the ``.so`` that has no number.
+        return bool(symptom.inventory.in_system(f"lib{library.stem}.so"))
+
+    toolkit = [RUNTIME, CUBLAS, NVRTC, CURAND]
+    has_toolkit = symptom.inventory.in_system(f"libcudart.so.{cuda}")
+    lacking = (
+        [] if has_toolkit and all(map(has_headers, toolkit)) else [*toolkit, *libraries.HEADERS]
+    )
+    others = [CUDNN, *[NCCL] * (not symptom.is_before("2.8"))]
+    return lacking + [library for library in others if not has_headers(library)]
+
+
+def _compiler_variables(symptom: Symptom, cuda: int, from_pip: list[Library]) -> list[str]:
+    """The extension's build does not find all of pip's headers and libraries by itself."""
+    homes = {library: pip_folder(symptom, library, cuda).parent for library in from_pip}
+    values = {"CPATH": ":".join(dict.fromkeys(f"{home}/include" for home in homes.values()))}
+    if RUNTIME in homes:
+        values["CUDA_HOME"] = str(homes[RUNTIME])
+    if NCCL in homes:
+        values |= dict.fromkeys(("LIBRARY_PATH", "LD_RUN_PATH"), f"{homes[NCCL]}/lib")
+    return [f"{name}={shlex.quote(value)}" for name, value in values.items() if value]
+
+
+def _build_requirements(symptom: Symptom, cuda: int, from_pip: list[Library]) -> list[str]:
     """What compiling the extension needs and the environment lacks."""
     needed = ["setuptools", "pybind11", "flax"]
-    if not symptom.is_before("2.18"):
+    if not symptom.is_before("2.17"):
         needed.append("nvidia-cudnn-frontend")
     present = {*symptom.inventory.build_tools, *symptom.inventory.distributions}
     missing = [name for name in needed if name not in present]
+    missing += [x.requirement(cuda) for x in from_pip if x.package(cuda) not in present]
     return missing + [jax_for(symptom, cuda)] * (not symptom.jax_cudas)
 
 

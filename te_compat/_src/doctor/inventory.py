@@ -24,7 +24,7 @@ _REPORTED = re.compile(
     r"transformer-engine.*|jax|jaxlib|jax-(cuda|rocm).*-plugin|flax"
     rf"|nvidia-({'|'.join(library.project for library in libraries.NVIDIA)})(-cu\d+)?"
 )
-_BUILD_TOOLS = re.compile(r"pip|setuptools|pybind11|nvidia-cudnn-frontend|jax-cuda\d+-pjrt")
+_BUILD_TOOLS = re.compile(r"pip|setuptools|pybind11|nvidia-.*|jax-cuda\d+-pjrt")
 _CORE, _EXTENSION = "libtransformer_engine", "transformer_engine*_jax"
 _TOOLKIT_VARIABLES = "CUDNN_HOME", "CUDNN_PATH", "CUDA_HOME", "CUDA_PATH", "ROCM_PATH"
 
@@ -51,7 +51,7 @@ class Inventory:
     driver: str | None = None
     records: dict[str, Record] = field(default_factory=dict)
     build_tools: frozenset[str] = frozenset()
-    """Which of the distributions that only installing and compiling need are there."""
+    """The installed distributions that installing and compiling may need."""
     nvidia_folder: Path = Path(sysconfig.get_path("purelib"), "nvidia")
     """Where pip puts NVIDIA's libraries."""
     system_folders: tuple[Path, ...] = ()

@@ -44,13 +44,14 @@ CUBLAS = Library("cuBLAS", "cublas", "cublas(Lt)?", "cublas(?!Mp)", "cublas")
 RUNTIME = Library("the CUDA runtime", "cudart", "cudart", "(__)?cuda[A-Z]", "cuda-runtime")
 NVRTC = Library("NVRTC", "nvrtc", "nvrtc(-builtins)?", "nvrtc", "cuda-nvrtc")
 CURAND = Library("cuRAND", "curand", "curand", "curand", "curand", numbered_as_cuda=False)
+NCCL = Library("NCCL", "nccl", "nccl", "p?nccl", "nccl", False, False)
 NVIDIA = (
     CUDNN,
     CUBLAS,
     RUNTIME,
     NVRTC,
     CURAND,
-    Library("NCCL", "nccl", "nccl", "p?nccl", "nccl", False, False),
+    NCCL,
     Library("NVSHMEM", "nvshmem_host", r"nvshmem\w*", "nvshmem", "nvshmem", False, False),
     Library("cuBLASMp", "cublasmp", "cublasmp", "cublasMp", "cublasmp", False, False),
     Library("nvJitLink", "nvJitLink", "nvJitLink", "(__)?nvJitLink", "nvjitlink"),
@@ -59,6 +60,9 @@ NVIDIA = (
     Library("cuSPARSE", "cusparse", "cusparse", "cusparse", "cusparse", True, False),
     Library("cuFFT", "cufft", "cufftw?", "cufft", "cufft", True, False),
 )
+
+HEADERS = tuple(Library(x, "", "", "", x) for x in ("cuda-nvcc", "cuda-cccl", "nvtx"))
+"""The parts of the toolkit of which compiling TransformerEngine's extension needs only headers."""
 
 # The driver and ROCm come with the system, so they have no package here.
 DRIVER_FILES = r"cuda|nvidia-ml"
