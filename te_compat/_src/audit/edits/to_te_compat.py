@@ -37,10 +37,13 @@ def attention_layer(editor: Editor, old: Binding | None, knows_start: bool) -> s
     require(not old.shape.has_hidden_arguments and old.shape.by_position <= _SHARED_POSITIONS)
     require(_ONLY_IN_TE.isdisjoint(old.shape.keywords))
     done = _call_ours(editor, call, "te_compat.flax.DotProductAttention")
-    if old.defaults.get("transpose_batch_sequence") != "True":
-        return done
-    require_start(knows_start)
-    return f"{done}; {calls.add(editor, call, {'transpose_batch_sequence': 'True'})}"
+    added = {}
+    if old.defaults.get("transpose_batch_sequence") == "True":
+        require_start(knows_start)
+        added["transpose_batch_sequence"] = "True"
+    # TransformerEngine's layer falls back to plain JAX where it has no kernel, so ours must too.
+    added["implementation"] = calls.quoted(editor, "('te', 'xla')")
+    return f"{done}; {calls.add(editor, call, added)}"
 
 
 def _call_ours(editor: Editor, call: ast.Call, dotted: str) -> str:
