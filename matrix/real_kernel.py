@@ -16,7 +16,7 @@ def install(session, release):
     cuda, stack = release.cuda, ON_GPU if release.has_shardy else release.stack
     parts = [name + "-cu12" * (cuda == 12) for name in _CUDA_PARTS]
     session.install(*stack.requirements, f"jax[cuda{cuda}]", *parts, *_FOR_BUILDING)
-    session.install("-r", ROOT / "pyproject.toml", "pytest", "hypothesis", "pydantic")
+    session.install("-r", ROOT / "pyproject.toml", "pytest", "hypothesis", "pydantic", "tqdm")
 
     (nvidia,) = (
         Path(session.virtualenv.location).absolute().glob("lib/python*/site-packages/nvidia")
@@ -32,7 +32,9 @@ def install(session, release):
         "LD_LIBRARY_PATH": os.pathsep.join(filter(None, [libraries, os.getenv("LD_LIBRARY_PATH")])),
         "NVTE_FRAMEWORK": "jax",
     }
-    extras = "jax,core-cu13" if cuda == 13 else "jax"
-    requirement = f"transformer-engine[{extras}]=={release.version}"
-    session.install("--no-build-isolation", requirement, env=variables)
+    # One at a time: the extension's metadata names CUDA 12's core, which would overwrite CUDA 13's.
+    core = "[core-cu13]" * (cuda == 13)
+    session.install(f"transformer-engine{core}=={release.version}")
+    extension = f"transformer-engine-jax=={release.version}"
+    session.install("--no-build-isolation", "--no-deps", extension, env=variables)
     return variables
