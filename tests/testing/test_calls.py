@@ -16,7 +16,7 @@ from te_compat._src.testing.calls import kernel_calls
 
 pytestmark = [pytest.mark.te, pytest.mark.modelled]
 
-X = np.ones((4, 8, 2, 8), np.float16)
+X = np.ones((4, 8, 2, 16), np.float16)
 IDS = np.int32([[1, 1, 1, 2, 2, 2, 0, 0]] * 4)
 
 
