@@ -18,15 +18,19 @@ _INTRODUCTION = """\
 
 | Cell | Meaning |
 |---|---|
-| GPU | Forward and backward match the oracle on the **real kernel**. |
-| model | They match with the release's own Python over a **modelled kernel**, on a CPU. That shows nothing of cuDNN's numerics, and its limits only as far as the model knows them. |
+| GPU | Forward and backward match the oracle on the **real kernel**, which has the feature itself. |
+| model | The same with the release's own Python over a **modelled kernel**, on a CPU. That shows nothing of cuDNN's numerics, and its limits only as far as the model knows them. |
+| GPU+, model+ | The same, with a [**polyfill**](polyfills.md) around the kernel. |
+| (model), (model+) | Not run on this release. The cell is that of the release which it is like, under [Runs](#runs). |
 | no [n] | **Refused** with `UnsupportedError`, for reason n below. |
 | fwd [n] | On the real kernel the forward pass matches, and the backward pass is refused for reason n. |
+| on 1 GPU | Real processes, joined by NCCL, that took turns on one GPU. They ran sharded batches and heads, an explicit mesh, and each strategy of context parallelism. |
 | - | **Not run**. In the descriptor's rows, the release has no `SequenceDescriptor`. |
 
 Releases whose cells are all alike share a column. The model acts as a Hopper GPU with cuDNN 9.26.
-Nothing has run on ROCm, or on more than one GPU: the "sharded" rows ran on CPU meshes, and the
-"steps" rows are context parallelism with all ranks on one GPU.
+Nothing has run on ROCm, on an A100 or on more than one GPU. The "sharded" rows ran on CPU meshes.
+On a GPU, the "all-to-all" and "steps" rows had all ranks in one process, and "A100's route" is the
+plan for an A100, forced on a Hopper GPU.
 """
 _STRIPPED = """\
 These runs used each release's own Python and host code, with its JAX extension compiled from its
@@ -50,21 +54,27 @@ def _table(header, rows):
     return "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
 
 
-def _cell(feature, real, modelled):
-    for record, word in (real, "GPU"), (modelled, "model"):
+def _cell(feature, real, modelled, alike):
+    for record, form in (real, "GPU{}"), (modelled, "model{}"), (alike, "(model{})"):
         if record and not record["passed"]:
             return "FAILED"
         if record and feature in record["features"]:
-            outcome, *gap = record["features"][feature].split()
-            if not gap:
-                return word
-            number = [known.name for known in GAPS].index(gap[0]) + 1
+            outcome, _, gap = record["features"][feature].partition(" ")
+            if outcome not in ("refused", "forward"):
+                return f"on {gap}" if gap else form.format("+" * (outcome == "polyfilled"))
+            number = [known.name for known in GAPS].index(gap) + 1
             return f"{'no' if outcome == 'refused' else 'fwd'} [{number}]"
     return "-"
 
 
+def _records(version):
+    modelled = _load("cpu", version)
+    alike = modelled and modelled.get("represented_by")
+    return _load("gpu", version), modelled, alike and _load("cpu", alike)
+
+
 def _features():
-    records = {r.version: (_load("gpu", r.version), _load("cpu", r.version)) for r in RELEASES}
+    records = {release.version: _records(release.version) for release in RELEASES}
     found = {name for pair in records.values() for x in pair if x for name in x["features"]}
     features = sorted(found - {"model agrees"})
     columns = {v: [_cell(name, *pair) for name in features] for v, pair in records.items()}
@@ -96,7 +106,8 @@ def _runs():
         cells = [release.version, _modelled_run(cpu), "-", "-"]
         if gpu:
             cudnn = ".".join(map(str, gpu["cudnn"] or ["none"]))
-            cells[2] = f"{_outcome(gpu)}, {gpu['device']}, jax {gpu['jax']}, cuDNN {cudnn}"
+            part = "" if gpu.get("selection", "te") == "te" else "tests not marked thorough "
+            cells[2] = f"{part}{_outcome(gpu)}, {gpu['device']}, jax {gpu['jax']}, cuDNN {cudnn}"
             cells[3] = gpu["features"].get("model agrees", "-")
         yield cells
 
@@ -114,8 +125,10 @@ def render():
             "## Reasons for refusal\n",
             reasons,
             "## Runs\n",
-            "The last column counts raw TransformerEngine's right and wrong answers on which the\n"
-            "modelled kernel and the real one were compared, and agreed.\n",
+            "The last column checks the model. Raw TransformerEngine, without te_compat, was given\n"
+            "inputs that it gets right and inputs that it gets wrong. On each of them the modelled\n"
+            "kernel gave the real kernel's verdict. A release without a run of the real kernel,\n"
+            "2.17.0 among them, rests on the model alone.\n",
             _table(["Release", "Modelled kernel", "Real kernel", "Model agrees"], _runs()),
             _STRIPPED,
             "## Development builds and ROCm\n",

@@ -141,7 +141,7 @@ def test_te_is_refused_with_a_mend_when_it_does_not_import():
         "try: te_compat.fused_attention(x, x, x, implementation='te')\n"
         "except te_compat.UnsupportedError as error: print(error)\n"
     )
-    assert "pip install" in printed and 'implementation="xla"' in printed
+    assert "te-compat doctor" in printed and 'implementation="xla"' in printed
 
 
 def test_the_public_names():

@@ -7,7 +7,7 @@ import pytest
 
 from te_compat import UnsupportedError, detect, fused_attention, testing
 from te_compat._src.te import known_faults, loading, plan
-from tests import checks
+from tests import checks, gaps
 from tests.checks import Shape
 from tests.environment import current
 
@@ -68,6 +68,15 @@ def test_a_fault_of_one_cudnn_is_avoided(machine, monkeypatch, cudnn, shape, ids
     machine.cudnn = cudnn
     monkeypatch.setattr(current, "cudnn", cudnn)
     check(shape, ids, **options)
+
+
+@pytest.mark.modelled
+def test_on_cudnn_9_19_only_the_backward_pass_of_2_17_is_refused(machine, monkeypatch):
+    machine.cudnn = (9, 19, 0)
+    monkeypatch.setattr(current, "cudnn", machine.cudnn)
+    assert trace(SMALL, IDS, backward=False)["output"].shape == (2, 24, 2, 16)
+    if not gaps.refusal("te", "backward", lambda: trace(SMALL, IDS)):
+        assert trace(SMALL, IDS)["query"].shape == (2, 24, 2, 16)
 
 
 @pytest.mark.modelled

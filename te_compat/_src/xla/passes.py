@@ -36,7 +36,7 @@ def attend(blocks: Blocks, options: Options) -> tuple[jax.Array, Stats]:
 
 @standard_flags()
 def _forward(blocks: Blocks, options: Options) -> tuple[tuple[jax.Array, Stats], Any]:
-    sound, wide, narrow = tiles.sound_keys(blocks), blocks.accumulator, blocks.query.dtype
+    keys, wide, narrow = tiles.prepare_keys(blocks), blocks.accumulator, blocks.query.dtype
     size = blocks.value.shape[-1]
 
     def accumulate(state: Any, tile: Tile) -> Any:
@@ -44,13 +44,16 @@ def _forward(blocks: Blocks, options: Options) -> tuple[tuple[jax.Array, Stats],
         new_peak = jnp.maximum(peak, tile.logits.max(axis=-1))
         decay = jnp.exp(peak - new_peak)
         weights = jnp.exp(tile.logits - new_peak[..., None])
+        if narrow != wide:  # Summing the rounded weights afterwards is faster than one kernel.
+            weights = versions.barrier(weights.astype(narrow))
         gathered = _product("bngrqk,bngkd->bngrqd", weights * tile.kept, tile.value, wide)
-        return new_peak, total * decay + weights.sum(axis=-1), output * decay[..., None] + gathered
+        total = total * decay + weights.sum(axis=-1, dtype=wide)
+        return new_peak, total, output * decay[..., None] + gathered
 
     def step(results: Any, i: jax.Array) -> tuple[Any, None]:
         zeros = _zeros(take_queries(blocks.query, i)[..., 0], wide)
         state = zeros + jnp.finfo(wide).min, zeros, jnp.repeat(zeros[..., None], size, axis=-1)
-        peak, total, output = tiles.fold(blocks, sound, options, i, accumulate, state)
+        peak, total, output = tiles.fold(blocks, keys, options, i, accumulate, state)
         largest = jnp.where(total == 0, -jnp.inf, peak)
         if blocks.sinks is not None:
             before, peak = peak, jnp.maximum(peak, blocks.sinks[..., None])
@@ -71,7 +74,7 @@ def _forward(blocks: Blocks, options: Options) -> tuple[tuple[jax.Array, Stats],
 @standard_flags()
 def _backward(options: Options, residuals: Any, cotangents: Any) -> tuple[Blocks]:
     blocks, output, stats = residuals
-    sound, wide, narrow = tiles.sound_keys(blocks), blocks.accumulator, blocks.query.dtype
+    keys, wide, narrow = tiles.prepare_keys(blocks), blocks.accumulator, blocks.query.dtype
     cotangent = cotangents[0]
     overlaps = (cotangent.astype(wide) * output.astype(wide)).sum(axis=-1)
     overlaps = jnp.where(stats.largest == -jnp.inf, 0, overlaps)
@@ -94,23 +97,24 @@ def _backward(options: Options, residuals: Any, cotangents: Any) -> tuple[Blocks
             if narrow != wide:  # Or XLA would compute both again inside each product.
                 weights, d_products = versions.barrier((weights, d_products))
             d_query += _product("bngrqk,bngkd->bngrqd", d_products, tile.key, wide)
-            update = _product("bngrqk,bngrqd->bnkgd", d_products, query, wide)
+            update = _product("bngrqk,bngrqd->bngkd", d_products, query, wide)
             d_key = _add_keys(d_key, tile.j, update)
-            update = _product("bngrqk,bngrqd->bnkgd", weights, d_output, wide)
+            update = _product("bngrqk,bngrqd->bngkd", weights, d_output, wide)
             return d_query, d_key, _add_keys(d_value, tile.j, update), d_bias
 
         state = _zeros(query, wide), *gradients[1:]
-        d_query, *shared = tiles.fold(blocks, sound, options, i, accumulate, state)
+        d_query, *shared = tiles.fold(blocks, keys, options, i, accumulate, state)
         return (_put_queries(i, gradients[0], d_query.astype(narrow)), *shared), None
 
-    shared = jax.tree.map(lambda x: _zeros(x, wide), (blocks.key, blocks.value, blocks.bias))
+    shared = jax.tree.map(lambda x: _zeros(x, wide), (keys.key, keys.value, blocks.bias))
     zeros = _zeros(blocks.query, narrow), *shared
     (d_query, d_key, d_value, d_bias), _ = lax.scan(step, zeros, schedule(blocks))
     d_sinks = None
     if blocks.sinks is not None:
         share = jnp.exp(blocks.sinks - stats.peak - stats.log_total)
         d_sinks = -(share * overlaps).sum(axis=(0, 1, 2))
-    gradients = d_query, d_key.astype(narrow), d_value.astype(narrow), d_bias, d_sinks
+    d_key, d_value = (array.astype(narrow).swapaxes(2, 3) for array in (d_key, d_value))
+    gradients = d_query, d_key, d_value, d_bias, d_sinks
     return (Blocks._make([*gradients, None, None, None, None]),)
 
 

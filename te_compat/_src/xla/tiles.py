@@ -18,6 +18,14 @@ from te_compat._src.xla.blocks import Blocks, key_blocks
 State = TypeVar("State")
 
 
+class Keys(NamedTuple):
+    """Keys and values in the layout of the products, with zero for what is not finite."""
+
+    key: jax.Array  # bjgkd
+    value: jax.Array  # bjgkd
+    sound: jax.Array  # bjgk: false where something was not finite, which spoils what sees it
+
+
 class Tile(NamedTuple):
     """Each of the query blocks against one block of keys."""
 
@@ -45,9 +53,10 @@ def finite(array: jax.Array) -> jax.Array:
     return jnp.where(jnp.isfinite(array), array, 0)
 
 
-def sound_keys(blocks: Blocks) -> jax.Array:
-    """``bjkg``: the tokens whose key and value are finite. Others spoil what sees them."""
-    return jnp.isfinite(blocks.key).all(axis=-1) & jnp.isfinite(blocks.value).all(axis=-1)
+def prepare_keys(blocks: Blocks) -> Keys:
+    key, value = blocks.key.swapaxes(2, 3), blocks.value.swapaxes(2, 3)
+    sound = jnp.isfinite(key).all(axis=-1) & jnp.isfinite(value).all(axis=-1)
+    return Keys(finite(key), finite(value), sound)
 
 
 def logits_index(array: jax.Array, i: jax.Array, j: jax.Array) -> tuple[jax.Array, ...]:
@@ -58,7 +67,7 @@ def logits_index(array: jax.Array, i: jax.Array, j: jax.Array) -> tuple[jax.Arra
 
 def fold(
     blocks: Blocks,
-    sound: jax.Array,
+    keys: Keys,
     options: Options,
     i: jax.Array,
     step: Callable[[State, Tile], State],
@@ -75,7 +84,7 @@ def fold(
         column = (begin + offset)[..., None, None] * size + jnp.arange(size, dtype=jnp.int32)
         visible = ((first[..., None] <= column) & (column < stop[..., None]))[:, :, None, None]
         j = jnp.minimum(begin + offset, count - 1)
-        key, value = (finite(take(x, j)).swapaxes(2, 3) for x in (blocks.key, blocks.value))
+        key, value, sound = (take(array, j) for array in keys)
         products = jnp.einsum(
             "bngrqd,bngkd->bngrqk", query, key, preferred_element_type=blocks.accumulator
         )
@@ -88,7 +97,7 @@ def fold(
             logits += blocks.bias[logits_index(blocks.bias, i, j)]
         if blocks.mask is not None:
             visible &= blocks.mask[logits_index(blocks.mask, i, j)]
-        logits = jnp.where(take(sound, j).swapaxes(2, 3)[:, :, :, None, None], logits, jnp.nan)
+        logits = jnp.where(sound[:, :, :, None, None], logits, jnp.nan)
         logits = jnp.where(visible, logits, -jnp.inf)
         kept = _dropout(blocks.seed, options.dropout_rate, i * count + j, logits)
         return step(state, Tile(j, key, value, visible, logits, slope, kept))
