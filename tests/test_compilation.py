@@ -1,5 +1,7 @@
 """The persistent cache and export, on one device and on several."""
 
+import re
+
 import jax
 import numpy as np
 import pytest
@@ -25,7 +27,7 @@ def passes(implementation, *, in_shard_map=False):
 
 
 def exported(function, arguments):
-    targets = "te_fused_attn_forward_ffi", "te_fused_attn_backward_ffi"
+    targets = set(re.findall(r"@(te_fused_attn\w+)", function.lower(*arguments).as_text()))
     allowed = [export.DisabledSafetyCheck.custom_call(target) for target in targets]
     return export.export(function, disabled_checks=allowed)(*arguments)
 

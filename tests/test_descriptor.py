@@ -145,5 +145,5 @@ if raw_te.has_descriptor():
             checks.assert_right(got, *want)
         gap = gaps.gaps_of("te", "backward")
         record_property(
-            f"descriptor in {route.__name__}", f"forward {gap[0].name}" if gap else "right"
+            f"descriptor in {route.__name__}", f"forward {gap[0].name}" if gap else "native"
         )

@@ -185,7 +185,8 @@ if hasattr(jax.config, "jax_remat3"):
 
 @pytest.mark.te
 @pytest.mark.thorough
-def test_a_scan_over_layers_finds_the_documents_once():
+def test_a_scan_over_layers_does_not_find_the_documents_again():
+    """Before 0.12, JAX's gradient also moves that work out of the forward loop."""
     operands, d_output, ids = EXAMPLES[0]
 
     def model(operands, ids):
@@ -198,8 +199,11 @@ def test_a_scan_over_layers_finds_the_documents_once():
     backward = checks.has_backward("te")
     program = jax.make_jaxpr(checks.both_passes(model, backward))(operands, ids, d_output)
     loops = [str(equation) for equation in program.eqns if equation.primitive.name == "scan"]
-    # Without a gradient JAX moves nothing out of a scan.
-    assert loops and any("scatter-max" in loop for loop in loops) != backward
+    finds_documents = ["scatter-max" in loop for loop in loops]
+    if backward:
+        assert finds_documents == [jax.__version_info__ >= (0, 12), False]
+    else:
+        assert finds_documents == [True]
 
 
 @pytest.mark.thorough

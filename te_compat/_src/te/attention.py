@@ -33,7 +33,7 @@ def attend(call: Call, spans: Spans | None, *, must_train: bool) -> Results:
         route = f"an all-to-all over {exchange.ranks} ranks around {route}"
     if parallel:
         operands = all_to_all.shard_tokens(operands, parallel.axis)
-    # Spans are small. If remat keeps them, JAX can move their computation out of a scan.
+    # Spans are small, so remat keeps them. Some JAX releases then move their work out of a scan.
     spans = jax.tree.map(lambda x: remat.saved(x) if is_traced(x) else x, spans)
 
     peak_plan = None
