@@ -1,6 +1,6 @@
 """Packed attention with one signature and one right result on every TransformerEngine release.
 
-The names in ``__all__`` and `te_compat.flax.DotProductAttention` are public, and every other name
+The names in ``__all__``, `te_compat.flax` and `te_compat.testing` are public, and every other name
 is private. They load on first use, so importing this package imports neither JAX nor TE.
 
 PYTEST_DONT_REWRITE: ``te-compat run`` imports this package before pytest starts.
@@ -17,7 +17,7 @@ from te_compat.errors import (
     UnsupportedError,
 )
 
-__version__ = "0.1.1"
+__version__ = "0.2.0"
 
 __all__ = [
     "ArgumentError",
