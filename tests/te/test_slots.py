@@ -10,4 +10,4 @@ from te_compat._src.te.slots import sizes_on_offer
 def test_few_slots_go_unused_and_few_kernels_are_built(length, heads):
     sizes = sizes_on_offer(4, length, heads)
     assert len(sizes) <= 2 and sizes[0] <= max(length * heads // 2048, 8)
-    assert 4 * sizes[-1] > length // 16, "documents of 64 tokens must not need a slot a token"
+    assert 8 * sizes[-1] > length // 16, "documents of 128 tokens must not need a slot a token"

@@ -21,12 +21,15 @@ _FREE_SLOTS = 32
 
 
 def sizes_on_offer(batch: int, slots: int, heads: int) -> list[int]:
-    """Each size is a kernel to compile, so there is one for usual and one for tiny documents."""
+    """One size for usual documents, and one for tiny ones if that is far larger.
+
+    Each size is a kernel to compile, and a condition that the host must launch.
+    """
     usual = min(slots * heads // _TOKEN_HEADS_PER_SLOT, slots // _USUAL_DOCUMENT)
     usual, tiny = max(usual, _FEWEST_SLOTS, _FREE_SLOTS // batch), slots // _SHORTEST_DOCUMENT
     if 4 * usual > slots:
         return []
-    return [usual, tiny] if tiny >= 4 * usual else [usual]
+    return [usual, tiny] if tiny >= 8 * usual else [usual]
 
 
 def with_fewest_slots(spans: Spans, heads: int, run: Callable[[Spans], Result]) -> Result:
