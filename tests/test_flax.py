@@ -54,7 +54,12 @@ def assert_output(output, ids, operands=OPERANDS, **options):
 
 @pytest.mark.smoke
 def test_packed_input_through_a_descriptor(implementation, record_outcome):
-    layer = make(implementation, attn_mask_type="padding_causal", qkv_layout="THD_THD_THD")
+    layer = make(
+        implementation,
+        attn_mask_type="padding_causal",
+        qkv_layout="THD_THD_THD",
+        max_segments_per_seq=3,
+    )
     got = run(
         implementation,
         lambda x, ids: layer.apply({}, **x, sequence_descriptor=segment_descriptor(ids)),

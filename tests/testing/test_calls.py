@@ -65,7 +65,10 @@ def test_blocks_nest_and_close_after_an_exception():
     assert (len(outer), len(empty), len(inner)) == (3, 0, 1)
 
 
-@pytest.mark.parametrize("devices", [slice(1), slice(3, 4), slice(2, 6)])
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    "devices", [slice(1), slice(3, 4), slice(2, 6)][: 2 if jax.__version_info__ < (0, 5) else 3]
+)
 def test_slow_programs_whose_results_are_dropped_fall_on_the_right_side(devices, monkeypatch):
     devices = jax.devices()[devices]
     x, forward = jax.device_put(X, over(devices)), passes.forward

@@ -18,7 +18,8 @@ def wait_for_programs() -> None:
     """Wait even for programs whose results the caller has dropped.
 
     XLA runs a device's own programs in order, and likewise all programs that span devices. So a
-    program has finished when a later, trivial one of its kind has.
+    program has finished when a later, trivial one of its kind has. JAX 0.4 does not order the
+    programs that span devices, so there only those whose results are alive are waited for.
     """
     for program in _trivial_programs(tuple(jax.local_devices(backend="cpu"))):
         program().block_until_ready()

@@ -90,8 +90,10 @@ def schedule(call: KernelCall) -> list[Step]:
             for hops in range(order.ranks if left is None else min(order.ranks, left + 1))
         ]
     if call.gathers and call.causal:
-        # A rank's early chunk lies in the first half of the row, and sees no key beyond it.
-        keys = [call.kv_length // 2] * (order.kind == "mirrored") + [call.kv_length]
+        # A rank's early chunk lies in the first half of the row, and sees no key beyond it. With
+        # two ranks that half would be as long as the queries, which release 2.1 misaligns.
+        half = call.kv_length // 2 if order.ranks > 2 else call.kv_length
+        keys = [half] * (order.kind == "mirrored") + [call.kv_length]
         return [Step(on_rank(n, bottom_right=True), None, at) for at, n in enumerate(keys)]
     if call.gathers:
         return [Step(on_rank(call.kv_length), None)]
