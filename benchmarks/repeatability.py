@@ -50,14 +50,10 @@ class Problem(NamedTuple):
     sinks: bool
     segments: str
 
-    @property
-    def backward(self):
-        return self.segments == "unpacked" or not self.sinks
-
     def function(self):
         limit = MOST_DOCUMENTS if self.segments == "limit" else None
         options = dict(is_causal=True, local_window_size=self.window, max_segments_per_seq=limit)
-        return checks.both_passes(checks.attention("te", **options), self.backward)
+        return checks.both_passes(checks.attention("te", **options))
 
 
 def draw_problems(count):
@@ -136,7 +132,7 @@ def stress(problems, threads, replays):
         output, gradients, error = (x.item() for x in _judge(results, before, right))
         wrong = not error <= checks.ROUNDING[problem.dtype]
         with lock:
-            counts.update({"replays": 1, "with gradients": problem.backward, "wrong": wrong})
+            counts.update({"replays": 1, "wrong": wrong})
             counts.update({"output differs": output, "gradients differ": gradients})
             errors[problem.dtype] = max(errors[problem.dtype], error)
             progress.update()
