@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import pytest
 from jax import export
+from jax.experimental import serialize_executable
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -51,3 +52,7 @@ def test_inside_a_shard_map_no_address_enters_the_program():
     assert "CustomSPMDPartitioning" in passes("te").lower(*arguments).as_text()
     mapped = passes("te", in_shard_map=True)
     assert "CustomSPMDPartitioning" not in exported(mapped, arguments).mlir_module()
+    stored = serialize_executable.serialize(mapped.lower(*arguments).compile())
+    loaded = serialize_executable.deserialize_and_load(*stored, execution_devices=jax.devices()[:2])
+    want = checks.expected(OPERANDS, D_OUTPUT, ARGUMENTS[1], is_causal=True)
+    checks.assert_right(loaded(*arguments), *want)
