@@ -46,9 +46,8 @@ def recording(session, tier, name):
 
 def pytest(session, stack, *arguments, **variables):
     command = environments.python_for(stack), "-m", "pytest", "-q", "-p", "no:cacheprovider"
-    if stack != NEWEST:  # Faster for small programs. A JAX that lacked the flag would abort.
-        variables["XLA_FLAGS"] = "--xla_cpu_parallel_codegen_split_count=1"
-    else:
+    variables["XLA_FLAGS"] = environments.xla_flags(stack)
+    if stack == NEWEST:
         arguments += ("--unpinned-jax",)
     with environments.compilation_cache(stack) as cache:
         session.run(*command, *arguments, env=variables | cache)

@@ -40,6 +40,19 @@ def python_for(stack):
     return python
 
 
+def xla_flags(stack):
+    """A flag that compiles small programs faster, unless this JAX would abort on it."""
+    python, flag = python_for(stack), "--xla_cpu_parallel_codegen_split_count=1"
+    (jaxlib,) = (CACHE / stack.name).glob("lib/*/site-packages/jaxlib-*.dist-info")
+    accepted = CACHE / stack.name / f".{jaxlib.stem}-takes-the-flag"
+    if not accepted.exists():
+        trial = python, "-c", "import jax; jax.jit(abs)(1)"
+        if subprocess.run(trial, env=os.environ | {"XLA_FLAGS": flag}).returncode:
+            return ""
+        accepted.touch()
+    return flag
+
+
 def upgrade_newest():
     """Upgrade the newest stack. If its JAX is still not the newest, returns a sentence on that."""
     python = python_for(NEWEST)

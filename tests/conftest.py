@@ -1,6 +1,7 @@
 """Chooses the kernel that the TransformerEngine tests run on. One suite serves every choice."""
 
 import functools
+import gc
 import importlib
 import os
 import sys
@@ -95,6 +96,7 @@ def pytest_configure(config):
     if kernel != "real":
         jax.config.update("jax_platforms", "cpu")
         jax.config.update("jax_disable_most_optimizations", True)  # The suite's time is compiling.
+        jax.config.update("jax_traceback_in_locations_limit", 0)
     environment.start(kernel, release)
     if path := config.getoption("--results"):
         config.pluginmanager.register(results.Recorder(path))
@@ -144,6 +146,12 @@ def pytest_collection_modifyitems(config, items):
 
     config.hook.pytest_deselected(items=[item for item in items if not can_run(item)])
     items[:] = filter(can_run, items)
+
+
+def pytest_collection_finish():
+    """Tracing makes so many objects that a tenth of the time would go into collecting garbage."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 def pytest_terminal_summary(terminalreporter):

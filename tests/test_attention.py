@@ -106,6 +106,7 @@ def test_no_limit_is_right_for_few_and_for_many_documents(implementation):
         checks.assert_right(run(operands, ids.copy(), d_output), *want)
 
 
+@pytest.mark.thorough
 def test_our_descriptor_gives_what_its_ids_give(implementation):
     ids = np.array([[0, 0, 7, 7, 7, 0, -1, -1], [3, 3, 3, 3, 3, 0, 0, 0]])
     options = dict(max_segments_per_seq=3, pad_id=-1)

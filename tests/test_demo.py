@@ -19,6 +19,7 @@ def test_it_says_what_ran(implementation, monkeypatch, capsys):
         assert status == 1 and "Not supported" in printed.err
 
 
+@pytest.mark.thorough
 def test_it_fails_when_documents_leak(monkeypatch, capsys):
     attend = self_check.fused_attention
     monkeypatch.setattr(

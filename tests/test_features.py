@@ -118,6 +118,11 @@ def _draw_ids(feature, seed):
 
 
 @pytest.mark.parametrize("feature", [_parameter(feature) for feature in FEATURES])
+# For "xla" on older JAX, test_properties and test_portable draw from the same options.
+@pytest.mark.parametrize(
+    "implementation",
+    [pytest.param("xla", marks=pytest.mark.thorough), pytest.param("te", marks=pytest.mark.te)],
+)
 def test_feature_is_right_or_refused(implementation, feature, record_outcome):
     options = dict(feature.options, max_segments_per_seq=LIMIT)
     operands, d_output = feature.shape.draw()

@@ -126,6 +126,7 @@ def test_memory_is_linear_and_65536_tokens_are_right():
         (np.arange(1024) > 800, {}, 1),
     ],
 )
+@pytest.mark.thorough
 def test_untouched_blocks_are_skipped_in_both_passes(monkeypatch, ids, options, touched):
     visits = []
 

@@ -39,6 +39,7 @@ def run(tmp_path, capsys):
     return run
 
 
+@pytest.mark.thorough
 def test_every_category_is_listed_at_the_users_line_whatever_the_filters(run):
     code = """
     def test():
@@ -53,6 +54,7 @@ def test_every_category_is_listed_at_the_users_line_whatever_the_filters(run):
     assert "test_user.py:4: RuntimeWarning: odd\n" in printed
 
 
+@pytest.mark.thorough
 def test_warnings_still_behave_as_before(run):
     code = """
     import pytest
@@ -68,6 +70,7 @@ def test_warnings_still_behave_as_before(run):
 
 
 @pytest.mark.parametrize(("options", "status"), [([], 0), (["--te-fail-on-unfused"], 1)])
+@pytest.mark.thorough
 def test_a_fallback_fails_its_test_only_if_asked(run, options, status):
     code = """
     def test_slow(): warn("Falling back to the unfused attention backend")

@@ -32,6 +32,7 @@ def test_a_wrong_value_is_named(monkeypatch, name):
 
 
 @pytest.mark.parametrize("through", ["ids", "descriptor"])
+@pytest.mark.thorough
 def test_debug_mode_explains_a_traced_bad_row(implementation, monkeypatch, capfd, through):
     monkeypatch.setenv("TE_COMPAT_DEBUG", "1")
 

@@ -212,6 +212,7 @@ def test_a_cudnn_that_stops_training(examine_here, machine, cudnn, needed):
 @pytest.mark.te
 @pytest.mark.modelled
 @pytest.mark.parametrize(("cudnn", "is_faulty"), [((9, 17, 0), True), ((9, 26, 0), False)])
+@pytest.mark.thorough
 def test_a_fault_that_cannot_be_avoided_is_named(examine_here, machine, cudnn, is_faulty):
     machine.cudnn = cudnn
     found = examine_here("packed attention")
@@ -226,6 +227,7 @@ def test_a_fault_that_cannot_be_avoided_is_named(examine_here, machine, cudnn, i
 @pytest.mark.te
 @pytest.mark.modelled
 @pytest.mark.parametrize("gpu", [80, 90])
+@pytest.mark.thorough
 def test_a_feature_says_what_it_is_built_from(examine_here, machine, gpu):
     machine.compute_capability = gpu
     with testing.kernel_calls() as calls:

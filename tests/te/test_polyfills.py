@@ -34,7 +34,9 @@ def run(attend, operands, segments, d_output):
     return program(operands, segments, d_output)
 
 
-@pytest.mark.parametrize("form", ["ids", "descriptor", "mask"])
+@pytest.mark.parametrize(
+    "form", ["descriptor", *(pytest.param(x, marks=pytest.mark.thorough) for x in ("ids", "mask"))]
+)
 def test_one_right_padded_document_runs_unpacked(a100, route, form, record_outcome):
     operands, d_output = SHAPE.draw()
     attend = checks.attention(
@@ -89,6 +91,7 @@ def test_a_mask_that_would_be_too_large_is_refused_and_the_way_out_works(a100):
 
 
 @pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.thorough
 def test_alibi_in_float32_is_not_rounded(packed):
     shape = Shape(batch=1, q_length=1024, heads=2, extras={"sinks": (2,)} if packed else {})
     operands, d_output = shape.draw()

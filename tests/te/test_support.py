@@ -37,6 +37,7 @@ def test_what_no_kernel_has():
     refused("logits_soft_cap", logits_soft_cap=30)
 
 
+@pytest.mark.thorough
 def test_a_tuple_takes_the_first_implementation_that_serves(caplog):
     caplog.set_level("INFO", "te_compat")
     operands, _ = Shape(batch=2, q_length=8).draw()

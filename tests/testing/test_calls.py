@@ -104,6 +104,7 @@ def test_a_block_may_lie_inside_a_mesh_or_a_trace():
     traced(jnp.asarray(X))
 
 
+@pytest.mark.thorough
 def test_a_process_that_ends_with_kernels_still_queued_runs_them_and_exits():
     script = """
 import sys, time
