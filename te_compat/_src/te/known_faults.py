@@ -119,7 +119,8 @@ KNOWN_FAULTS = (
         affects=lambda call: _is_unmasked_backward(call) and call.q_length % 128 > 0,
         suggestion="Install TransformerEngine 2.10 and cuDNN 9.15.1, or later",
         link=f"{_TE}/pull/2344",
-        releases=">=2.9.0.dev0,<=2.10.0rc99",  # Includes the development builds on both sides.
+        # Early development builds of 2.10 and 2.11 are still much like 2.9.
+        releases=">=2.9.0.dev0,!=2.10.0,<=2.11.0rc99",
     ),
     KnownFault(
         feature="the unmasked backward pass, unless the keys are a multiple of 128",
