@@ -33,14 +33,15 @@ def make_mesh(size, **options):
     return Mesh(devices, ("data", "context"), **options)
 
 
-def uses(cp, options):
+def uses(cp, options, length):
     if cp.strategy == "all_to_all":
         return ""
-    chunked = cp.layout == "bshd" or not cp.load_balanced
+    chunked = cp.layout == "bshd" or not cp.load_balanced or cp.stripe_size > 1
     windowed = "local_window_size" in options
     words = {
         "window": windowed,
         "bottom-right": cp.strategy == "all_gather" and chunked and options.get("is_causal"),
+        "untiled": length // cp.size % 64,
     }
     return " ".join(["steps", *filter(words.get, words)])
 
@@ -88,7 +89,7 @@ class Problem:
         for seed in range(seeds):
             draw = checks.random_pairs if self.shape.kv_length else checks.random_ids
             ids = draw(np.random.default_rng(seed), self.shape, LIMIT)
-            needs = uses(self.cp, self.options)
+            needs = uses(self.cp, self.options, self.shape.q_length)
             if gap := gaps.refusal(self.implementation, needs, lambda x=ids: self.run(describe(x))):
                 return gap
             want = checks.expected(self.operands, self.d_output, ids, **self.options)

@@ -57,6 +57,13 @@ GAPS = (
         )
         for use, name in [("window", "a window"), ("bottom-right", "causal chunks of whole rows")]
     ),
+    Gap(
+        "steps-untiled",
+        "Before 2.2, a causal all-gather over chunks needs a multiple of 64 tokens on each rank",
+        "steps bottom-right untiled",
+        _before("2.2"),
+        "context parallelism",
+    ),
 )
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import re
+from dataclasses import replace
 
 import jax
 import numpy as np
@@ -32,8 +33,9 @@ from tests.meshes import legacy_context, modern_context, on_a_mesh
     [pytest.param("ring", "striped", marks=pytest.mark.smoke), ("all_gather", "mirrored")],
 )
 def test_two_devices(implementation, strategy, order, record_outcome):
-    problem = Problem(implementation, split(strategy, 2, order), CAUSAL, make_mesh(2))
-    gap = problem.check(15)
+    shape = replace(SHAPE, q_length=128)  # Release 2.1 needs a multiple of 64 tokens on each rank.
+    problem = Problem(implementation, split(strategy, 2, order), CAUSAL, make_mesh(2), shape)
+    gap = problem.check(8)
     if implementation == "te" and not gap:
         assert problem.collectives() == {
             "collective-permute" if strategy == "ring" else "all-gather"

@@ -49,7 +49,8 @@ _FEATURES = (
     _Feature(
         "context parallelism by ring or all-gather",
         "the packed kernel with statistics by token: sm90 or sm100, TransformerEngine 1.13 (on "
-        "ROCm, 2.2) and cuDNN 9.6; for a window, or a causal all-gather over chunks, 2.1",
+        "ROCm, 2.2) and cuDNN 9.6; for a window, 2.1; for a causal all-gather over chunks, 2.2, "
+        "or 2.1 with a multiple of 64 tokens on each rank",
         'Pass strategy="all_to_all" to ContextParallel',
         lambda call: replace(call, order=None, gathers=False, is_quadratic=True),
     ),
