@@ -46,6 +46,7 @@ def test_on_one_device_it_exports_and_lowers_to_the_same_text_each_time(implemen
 
 @pytest.mark.te
 @pytest.mark.modelled
+@pytest.mark.skipif(not hasattr(jax, "shard_map"), reason="needs the shard_map of JAX 0.6")
 def test_inside_a_shard_map_no_address_enters_the_program():
     """JAX's custom partitioning holds the address of a Python object, for raw TE as for us."""
     arguments = jax.device_put(ARGUMENTS, NamedSharding(MESH, P("x")))

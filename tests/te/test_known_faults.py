@@ -98,6 +98,8 @@ def test_offsets_that_overflow_are_refused(machine):
 @pytest.mark.modelled
 @pytest.mark.thorough
 def test_a_fault_that_depends_on_the_values_is_warned_of_once(machine, monkeypatch):
+    if current.release.release[:2] == (2, 17):
+        pytest.skip("2.17 has no backward pass on a cuDNN that is old enough for this fault")
     machine.cudnn = (9, 16, 0)
     monkeypatch.setattr(known_faults, "_already_warned", set())
     trace(SMALL, IDS, backward=False)
