@@ -74,13 +74,11 @@ MUTATIONS = (
     Mutation("`set_mesh` is hidden", "te/bindings.py",
              "        stack.enter_context(meshes.no_abstract_mesh())\n", "", "2.21.0", "sees_no_mesh", on_newest_jax=True),
     Mutation("`set_mesh` is hidden from a shard's sums", "jax_ext/partitioning.py",
-             "isolated(_on_one_device, shard, values)", "_on_one_device()(shard)(values)", "2.21.0", "summed_over_explicit", on_newest_jax=True),
+             "meshes.no_abstract_mesh(), standard_flags()", "standard_flags()", "2.21.0", "summed_over_explicit", on_newest_jax=True),
     Mutation("a shard_map over some axes is completed", "dispatch.py",
              "if remaining and (", "if False and (", "2.21.0", "some_axes", on_newest_jax=True),
     Mutation("JAX's strict flags are lifted", "jax_ext/flags.py",
-             '        jax.numpy_dtype_promotion("standard"),\n', "", "2.21.0", "strict_flags", on_newest_jax=True),
-    Mutation("constant ranges of keys are not folded", "xla/attention.py",
-             "map(materialized, _within(operands.mask, *ranges))", "_within(operands.mask, *ranges)", "2.2.0", "constant_ids_over"),
+             '        jax.numpy_rank_promotion("allow"),\n', "", "2.21.0", "flags_change_nothing", on_newest_jax=True),
     Mutation("sinks set off no warning", "te/bindings.py",
              '[("te_compat", None)]', "[]", "2.13.0", "unpacked-sinks"),
     Mutation("the sinks' gradient is ours", "te/sinks.py",
@@ -110,7 +108,7 @@ MUTATIONS = (
     Mutation("passes on other shards give NaN", "te/shard.py",
              "lse, jnp.nan)", "lse, lse)", "1.12.0", "other_shards"),
     Mutation("unmasked queries are avoided on 2.9", "te/known_faults.py",
-             '">=2.9.0.dev0,<=2.10.0rc99"', '"<1"', "2.9.0", "raw-unpacked"),
+             '">=2.9.0.dev0,!=2.10.0,<=2.11.0rc99"', '"<1"', "2.9.0", "raw-unpacked"),
     Mutation("unmasked keys are avoided up to cuDNN 9.15.0", "te/known_faults.py",
              '"<=9.15.0"', '"<1"', "2.13.0", "freed-lengths"),
     Mutation("192 unmasked keys are avoided", "te/known_faults.py",
@@ -154,7 +152,7 @@ MUTATIONS = (
     Mutation("a dense mask is checked", "segments/masks.py",
              "differs.any(axis=(1, 2)) | scattered", "scattered", "2.13.0", "read_from_a_mask"),
     Mutation("NNX does not unbind is_causal", "layers/attention_fn.py",
-             'is_causal or bound.get("is_causal", False)', "is_causal", "2.13.0", "test_nnx"),
+             'is_causal or bound.get("is_causal", False)', "is_causal", "2.13.0", "passes_is_causal"),
 )
 # fmt: on
 

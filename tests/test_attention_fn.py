@@ -92,6 +92,19 @@ def test_decoding_sees_what_training_sees():
     assert_close(jnp.concatenate(steps, axis=1), linen(ours))
 
 
+def test_a_layer_that_always_passes_is_causal_does_not_undo_a_bound_one():
+    """Newer releases of NNX call like this."""
+
+    class Layer:
+        attention_fn = staticmethod(partial(attention_fn, is_causal=True, implementation="xla"))
+
+        def __call__(self, x):
+            return self.attention_fn(x, x, x, is_causal=False)
+
+    x = X.reshape(2, 8, 2, 16)
+    assert_close(Layer()(x), nn.dot_product_attention(x, x, x, mask=CAUSAL))
+
+
 @pytest.mark.nnx
 def test_nnx(implementation):
     from flax import nnx

@@ -15,6 +15,8 @@ pytestmark = pytest.mark.te
 
 SMALL = Shape(batch=2, q_length=24, heads=2, qk_dim=16)
 IDS = np.int32([[1] * 5 + [2] * 16 + [0] * 3, [0] * 3 + [1] * 21])
+LONG_IDS = np.int32([[1] * 1000 + [2] * 30])
+LONG_WINDOW = dict(local_window_size=(9, 0), max_segments_per_seq=2)
 
 
 def check(shape, ids, **options):
@@ -47,12 +49,12 @@ def test_packed_input_never_reaches_a_kernel_that_writes_statistics_by_slot(mach
 @pytest.mark.parametrize(
     ("cudnn", "shape", "ids", "options"),
     [
-        ((9, 2, 1), SMALL, IDS, {}),
+        ((9, 2, 1), SMALL, IDS, dict(max_segments_per_seq=4)),
         ((9, 15, 0), SMALL, None, dict(is_causal=True)),
         ((9, 15, 0), Shape(2, 24, heads=2, extras={"bias": (24, 24)}), None, dict(is_causal=True)),
         ((9, 16, 0), Shape(2, 24, heads=2, extras={"sinks": (2,)}), IDS, {}),
         ((9, 19, 0), Shape(2, 24, heads=2, qk_dim=32, extras={"sinks": (2,)}), IDS, {}),
-        ((9, 14, 0), Shape(1, 1030, heads=1, qk_dim=16), None, dict(local_window_size=9)),
+        ((9, 14, 0), Shape(1, 1030, heads=1, qk_dim=16), LONG_IDS, LONG_WINDOW),
         ((9, 9, 0), SMALL, IDS, dict(local_window_size=(3, None))),
         ((9, 9, 0), Shape(2, 1, 24, heads=2), None, dict(is_causal=True)),
         ((9, 26, 0), Shape(2, 1, 24, heads=2, extras={"sinks": (2,)}), None, {}),

@@ -56,7 +56,7 @@ def attend_rows(operands: Operands, spans: Spans | None, options: Options) -> Re
     if spans is None:
         spans = jax.tree.map(jnp.asarray, whole_rows(batch, q_length, operands.key.shape[1]))
     ranges = spans.key_ranges(q_length, options.left, options.right, options.bottom_right)
-    # If the ranges are constants, XLA folds them into the loops, and in JAX 0.6 folds them wrongly.
+    # A precaution: XLA in JAX 0.6 can fold constant ranges wrongly into loops like ours.
     first, stop = map(materialized, _within(operands.mask, *ranges))
     output, stats = passes.attend(meshes.vary_together(blocks.cut(operands, first, stop)), options)
 
