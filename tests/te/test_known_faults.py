@@ -49,7 +49,6 @@ def test_packed_input_never_reaches_a_kernel_that_writes_statistics_by_slot(mach
 @pytest.mark.parametrize(
     ("cudnn", "shape", "ids", "options"),
     [
-        ((9, 2, 1), SMALL, IDS, dict(max_segments_per_seq=4)),
         ((9, 15, 0), SMALL, None, dict(is_causal=True)),
         ((9, 15, 0), Shape(2, 24, heads=2, extras={"bias": (24, 24)}), None, dict(is_causal=True)),
         ((9, 16, 0), Shape(2, 24, heads=2, extras={"sinks": (2,)}), IDS, {}),
@@ -62,7 +61,7 @@ def test_packed_input_never_reaches_a_kernel_that_writes_statistics_by_slot(mach
         ((9, 26, 0), Shape(2, 24, heads=2, qk_dim=256, v_dim=128), IDS, {}),
     ],
     ids=[
-        *("unused-slots", "freed-lengths", "freed-lengths-bias", "packed-sinks", "sink-gradient"),
+        *("freed-lengths", "freed-lengths-bias", "packed-sinks", "sink-gradient"),
         *("long-window", "open-window", "one-query", "one-query-sinks", "one-token", "256-and-128"),
     ],
 )
@@ -70,6 +69,16 @@ def test_a_fault_of_one_cudnn_is_avoided(machine, monkeypatch, cudnn, shape, ids
     machine.cudnn = cudnn
     monkeypatch.setattr(current, "cudnn", cudnn)
     check(shape, ids, **options)
+
+
+@pytest.mark.modelled
+@pytest.mark.thorough
+def test_a_cudnn_that_cannot_skip_an_unused_slot_gets_no_packed_call(machine, monkeypatch):
+    machine.cudnn = (9, 2, 1)
+    monkeypatch.setattr(current, "cudnn", machine.cudnn)
+    with testing.kernel_calls() as calls:
+        check(SMALL, IDS, max_segments_per_seq=4)
+    assert calls and not any(call.packed for call in calls)
 
 
 @pytest.mark.modelled
