@@ -138,8 +138,8 @@ def test_feature_is_right_or_refused(implementation, feature, record_outcome):
         return
     refusal(backward=True)
     run = checks.prepared(implementation, *arguments, feature.uses, **options)
-    # The model runs once for each release, and all that differs between them shows at once.
-    packings = 2 if implementation == "te" and current.kernel == "modelled" else 8
+    # On a CPU the oracle takes the time, and other tests draw many more packings.
+    packings = 8 if current.kernel == "real" else 2
     for seed in range(packings if "packed" in feature.uses else 1):
         ids = _draw_ids(feature, seed)
         segments = feature.shape.unpacked_ids() if ids is None else ids
