@@ -42,7 +42,11 @@ CASES = {
         PACKED | dict(kv_heads=2),
         "1.12 90 9.26 refused, 1.13 90 9.5 refused, 1.13 90 9.6 runs",
     ),
-    "packed sinks": (PACKED | SINKS, "2.10 90 9.13 refused, 2.10 90 9.17 fault, 2.10 90 9.18 runs"),
+    "packed sinks": (
+        PACKED | SINKS,
+        "2.10 90 9.13 refused, 2.10 90 9.17 fault, 2.10 90 9.18 runs, 2.19 90 9.19 runs, "
+        "2.21 90 9.19 refused, 2.21 90 9.26 runs",
+    ),
     "packed sinks, wide values": (
         PACKED | SINKS | dict(qk_dim=192, v_dim=192),
         "2.19 90 9.25 fault, 2.19 90 9.26 runs",

@@ -57,6 +57,11 @@ def _rules(config: KernelConfig, machine: Machine) -> Iterator[cudnn.Rule]:
     if machine.since("2.20"):
         yield from cudnn.forward_rules(config, machine)
         if config.training:
+            # https://github.com/NVIDIA/TransformerEngine/pull/3470 describes this rule.
+            yield (
+                config.packed and config.softmax == "LEARNABLE_SOFTMAX" and version < (9, 26),
+                "training sinks on packed input needs cuDNN 9.26",
+            )
             yield from cudnn.backward_rules(config, machine)
         return
     yield config.has_bias and config.padding and not config.bottom_right, "bias with padding"
