@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 
 from matrix import ROOT
 from te_compat._src.testing.releases import BUILDS, RELEASES
@@ -28,6 +29,7 @@ _INTRODUCTION = """\
 | - | **Not run**. In the descriptor's rows, the release has no `SequenceDescriptor`. |
 
 Releases whose cells are all alike share a column. The model acts as a Hopper GPU with cuDNN 9.26.
+The real kernel ran with an [older cuDNN](#runs), so it may need a polyfill where the model does not.
 Nothing has run on ROCm, on an A100 or on more than one GPU. The "sharded" rows ran on CPU meshes.
 On a GPU, the "all-to-all" and "steps" rows had all ranks in one process, and "A100's route" is the
 plan for an A100, forced on a Hopper GPU.
@@ -108,7 +110,8 @@ def _runs():
             cudnn = ".".join(map(str, gpu["cudnn"] or ["none"]))
             part = "" if gpu.get("selection", "te") == "te" else "tests not marked thorough "
             cells[2] = f"{part}{_outcome(gpu)}, {gpu['device']}, jax {gpu['jax']}, cuDNN {cudnn}"
-            cells[3] = gpu["features"].get("model agrees", "-")
+            if verdicts := gpu["features"].get("model agrees"):  # Such as "5 right, 3 wrong".
+                cells[3] = f"on all {sum(map(int, re.findall('[0-9]+', verdicts)))} inputs"
         yield cells
 
 

@@ -150,7 +150,8 @@ def test_dropout(implementation, make_key, packed, remat, record_outcome):
     _, visible = checks.expected(operands, d_output, ids if packed else np.ones((2, 64)))
     first, second = (assert_dropped(program(*x), d_output, visible, 0.25) for x in arguments)
     assert (first != second).any() and (first[0, 0] != first[0, 1]).any()
-    record_outcome("dropout")
+    if packed:  # The unpacked call's 64 keys meet a known fault, with or without dropout.
+        record_outcome("dropout")
 
 
 def test_a_window_with_dropout(implementation, record_outcome):
