@@ -13,7 +13,9 @@ from tests import checks
 from tests.checks import Shape
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize(
+    "seed", [0, 1, 4, 5, *(pytest.param(seed, marks=pytest.mark.thorough) for seed in (2, 3, 6, 7))]
+)
 def test_random_options_over_several_blocks(seed, monkeypatch):
     if seed >= 4:  # Join rows and run blocks together, as on one GPU.
         monkeypatch.setattr(blocks, "_on_a_cpu", lambda: False)
