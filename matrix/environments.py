@@ -102,6 +102,8 @@ def compilation_cache(stack):
         yield {
             "JAX_COMPILATION_CACHE_DIR": own,
             "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+            # JAX 0.6 would put the folder's path into each key, so no session would find a program.
+            "JAX_PERSISTENT_CACHE_ENABLE_XLA_CACHES": "none",
         }
         _link_missing(Path(own), shared)
 
