@@ -13,13 +13,20 @@ from tests import checks
 from tests.checks import Shape
 
 
+def run_as_on_one_gpu(monkeypatch):
+    """Rows are joined, blocks run together, and 16-bit input is multiplied in 16 bits."""
+    for module in blocks, tiles:
+        monkeypatch.setattr(module, "on_a_cpu", lambda: False)
+    monkeypatch.setattr(jax, "device_count", lambda: 1)
+    monkeypatch.setattr(portable, "_attend_in_order", portable._attend_in_order.__wrapped__)
+
+
 @pytest.mark.parametrize(
     "seed", [0, 1, 4, 5, *(pytest.param(seed, marks=pytest.mark.thorough) for seed in (2, 3, 6, 7))]
 )
 def test_random_options_over_several_blocks(seed, monkeypatch):
-    if seed >= 4:  # Join rows and run blocks together, as on one GPU.
-        monkeypatch.setattr(blocks, "_on_a_cpu", lambda: False)
-        monkeypatch.setattr(jax, "device_count", lambda: 1)
+    if seed >= 4:
+        run_as_on_one_gpu(monkeypatch)
     rng = np.random.default_rng(seed)
 
     def pick(*choices):
@@ -43,6 +50,31 @@ def test_random_options_over_several_blocks(seed, monkeypatch):
         ids = draw(rng, shape, 4)
         want = checks.expected(operands, d_output, ids, **options)
         checks.assert_right(run(operands, ids, d_output), *want)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_sixteen_blocks_share_their_keys_and_a_nan_stays_in_its_document(dtype, monkeypatch):
+    run_as_on_one_gpu(monkeypatch)
+    shape = Shape(batch=1, q_length=4096, kv_length=600, heads=2, kv_heads=1, qk_dim=8, dtype=dtype)
+    operands, d_output = shape.draw()
+    ids = np.repeat([[1, 2]], [4000, 96], axis=1), np.repeat([[1, 0, 2]], [560, 10, 30], axis=1)
+    want, _ = checks.expected(operands, d_output, ids)
+    operands["key"][0, 565] = operands["value"][0, 580] = np.nan
+    got = checks.prepared("xla", operands, ids, d_output)(operands, ids, d_output)
+    assert np.isnan(checks.as_float(got["output"][0, 4000:])).all()
+    sound = {"output": 4000, "query": 4000, "key": 570, "value": 570}
+    checks.assert_right(*({x: both[x][:, :n] for x, n in sound.items()} for both in (got, want)))
+
+
+@pytest.mark.thorough
+def test_a_scaled_loss_does_not_overflow_float16_before_its_gradients_do(monkeypatch):
+    run_as_on_one_gpu(monkeypatch)
+    operands, d_output = Shape(batch=1, q_length=300, heads=1, dtype="float16").draw()
+    d_output *= 4096
+    assert np.abs(np.einsum("bqhd,bkhd->qk", np.float32(d_output), operands["value"])).max() > 2**16
+    got = checks.prepared("xla", operands, None, d_output)(operands, None, d_output)
+    checks.assert_right(got, *checks.expected(operands, d_output, np.ones((1, 300))))
 
 
 def test_float64_is_computed_in_float64():
@@ -138,7 +170,8 @@ def test_untouched_blocks_are_skipped_in_both_passes(monkeypatch, ids, options, 
 
     monkeypatch.setattr(tiles, "_dropout", count)  # Called once for each tile that is computed.
     monkeypatch.setattr(portable, "_attend_in_order", portable._attend_in_order.__wrapped__)
-    monkeypatch.setattr(blocks, "_on_a_cpu", lambda: True)  # One query block at a time.
+    for module in blocks, tiles:  # One query block at a time.
+        monkeypatch.setattr(module, "on_a_cpu", lambda: True)
     operands, d_output = Shape(batch=1, q_length=1024, heads=1, qk_dim=2).draw()
     passes = checks.both_passes(checks.attention("xla", **options))
     jax.block_until_ready(jax.jit(passes)(operands, ids[None].astype(np.int32), d_output))

@@ -42,7 +42,7 @@ def cut(operands: Operands, first: jax.Array, stop: jax.Array) -> Blocks:
     groups = key.shape[2]
     wide = jnp.float64 if query.dtype == jnp.float64 else jnp.float32
     # An accelerator multiplies 16-bit numbers far faster. A CPU does not.
-    dtype = query.dtype if query.dtype.itemsize == 2 and not _on_a_cpu() else wide
+    dtype = query.dtype if query.dtype.itemsize == 2 and not on_a_cpu() else wide
     q_blocks, kv_blocks = -(-q_length // _BLOCK), -(-key.shape[1] // _BLOCK)
     rows = batch if bias is not None or mask is not None else _independent_rows(batch)
     joined = batch // rows
@@ -96,18 +96,18 @@ def key_blocks(first: jax.Array, stop: jax.Array, size: int) -> tuple[jax.Array,
     return begin, end - begin
 
 
-def _on_a_cpu() -> bool:
+def on_a_cpu() -> bool:
     return jax.default_backend() == "cpu"
 
 
 def _independent_rows(batch: int) -> int:
     """Rows are joined end to end, so that more blocks are sorted together. However the batch is
     sharded, no joined row spans two devices."""
-    return batch if _on_a_cpu() else math.gcd(batch, jax.device_count())
+    return batch if on_a_cpu() else math.gcd(batch, jax.device_count())
 
 
 def _together(batch: int, heads: int, q_blocks: int) -> int:
-    if _on_a_cpu():
+    if on_a_cpu():
         return 1
     most = max(min(_HEADS_AT_ONCE // (batch * heads), _MOST_TOGETHER, q_blocks), 1)
     return 1 << most.bit_length() - 1

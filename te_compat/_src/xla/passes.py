@@ -18,6 +18,9 @@ from te_compat._src.xla import tiles
 from te_compat._src.xla.blocks import Blocks, schedule
 from te_compat._src.xla.tiles import Tile, finite, take_queries
 
+_ADDED_AT_ONCE = 8
+"""The work of `_add_keys` grows with the square of this."""
+
 
 class Stats(NamedTuple):
     """Each is ``biqgr``. The log-sum-exp stays in two parts, or a huge bias would swallow one."""
@@ -41,13 +44,13 @@ def _forward(blocks: Blocks, options: Options) -> tuple[tuple[jax.Array, Stats],
 
     def accumulate(state: Any, tile: Tile) -> Any:
         peak, total, output = state
-        new_peak = jnp.maximum(peak, tile.logits.max(axis=-1))
+        logits = jnp.where(tile.visible, tile.logits, -jnp.inf)
+        new_peak = jnp.maximum(peak, logits.max(axis=-1))
         decay = jnp.exp(peak - new_peak)
-        weights = jnp.exp(tile.logits - new_peak[..., None])
-        if narrow != wide:  # Summing the rounded weights afterwards is faster than one kernel.
-            weights = versions.barrier(weights.astype(narrow))
-        gathered = _product("bngrqk,bngkd->bngrqd", weights * tile.kept, tile.value, wide)
-        total = total * decay + weights.sum(axis=-1, dtype=wide)
+        weights = jnp.exp(logits - new_peak[..., None])
+        total = total * decay + weights.sum(axis=-1)
+        weights = _stored(weights * tile.kept, narrow)
+        gathered = _compact(_product("bngrqk,bngkd->bngrqd", weights, tile.value, wide), narrow)
         return new_peak, total, output * decay[..., None] + gathered
 
     def step(results: Any, i: jax.Array) -> tuple[Any, None]:
@@ -85,22 +88,23 @@ def _backward(options: Options, residuals: Any, cotangents: Any) -> tuple[Blocks
 
         def accumulate(state: Any, tile: Tile) -> Any:
             d_query, d_key, d_value, d_bias = state
-            weights = jnp.where(tile.visible, jnp.exp(tile.logits - peak - log_total), 0)
-            d_weights = _product("bngrqd,bngkd->bngrqk", d_output, tile.value, wide) * tile.kept
-            d_logits = weights * (d_weights - overlap)
+            weights = jnp.exp(tile.logits - peak - log_total)
+            if tile.is_in_loop and options.soft_cap is None and d_bias is None:
+                weights = _compact(weights, narrow)  # Here XLA fuses the exp into the product.
+            d_weights = _product("bngrqd,bngkd->bngrqk", d_output, tile.value, wide)
+            d_logits = weights * (_compact(d_weights, narrow) * tile.kept - overlap)
             if d_bias is not None:
                 shared_axes = tuple(axis for axis in range(2, 6) if d_bias.shape[axis + 1] == 1)
                 update = jnp.where(tile.visible, d_logits, 0).sum(shared_axes, keepdims=True)
                 d_bias = d_bias.at[tiles.logits_index(d_bias, i, tile.j)].add(update)
-            d_products = jnp.where(tile.visible, d_logits * tile.slope, 0).astype(narrow)
-            weights = (weights * tile.kept).astype(narrow)
-            if narrow != wide:  # Or XLA would compute both again inside each product.
-                weights, d_products = versions.barrier((weights, d_products))
-            d_query += _product("bngrqk,bngkd->bngrqd", d_products, tile.key, wide)
+            both = weights * tile.kept, d_logits * tile.slope
+            weights, d_products = _stored([jnp.where(tile.visible, x, 0) for x in both], narrow)
+            d_query += _product("bngrqk,bngkd->bngrqd", d_products, finite(tile.key), wide)
             update = _product("bngrqk,bngrqd->bngkd", d_products, query, wide)
-            d_key = _add_keys(d_key, tile.j, update)
+            d_key = _add_keys(d_key, tile.j, _compact(update, narrow))
             update = _product("bngrqk,bngrqd->bngkd", weights, d_output, wide)
-            return d_query, d_key, _add_keys(d_value, tile.j, update), d_bias
+            d_value = _add_keys(d_value, tile.j, _compact(update, narrow))
+            return d_query, d_key, d_value, d_bias
 
         state = _zeros(query, wide), *gradients[1:]
         d_query, *shared = tiles.fold(blocks, keys, options, i, accumulate, state)
@@ -126,6 +130,17 @@ def _zeros(like: jax.Array, dtype: Any) -> jax.Array:
     return meshes.vary_together((jnp.zeros_like(like, dtype), like))[0]
 
 
+def _stored(arrays: Any, dtype: Any) -> Any:
+    """Round and write to memory once. XLA would compute them again inside each product."""
+    arrays = jax.tree.map(lambda x: x.astype(dtype), arrays)
+    return versions.barrier(arrays) if dtype.itemsize == 2 else arrays
+
+
+def _compact(array: jax.Array, narrow: Any) -> jax.Array:
+    """Pass a product through memory in bfloat16, if the operands have it. float16 may overflow."""
+    return _stored(array, narrow).astype(array.dtype) if narrow == jnp.bfloat16 else array
+
+
 def _product(axes: str, left: jax.Array, right: jax.Array, dtype: Any) -> jax.Array:
     return jnp.einsum(axes, left.astype(right.dtype), right, preferred_element_type=dtype)
 
@@ -142,8 +157,10 @@ def _put_queries(i: jax.Array, array: jax.Array, update: jax.Array) -> jax.Array
 @jax.vmap
 def _add_keys(row: jax.Array, j: jax.Array, update: jax.Array) -> jax.Array:
     """Updates of one key block are summed first, so that the result has no race in it."""
-    if len(j) > 1:
-        same, member = j[:, None] == j, jnp.arange(len(j), dtype=jnp.int32)
-        update = jnp.where(same[..., None, None, None], update, 0).sum(axis=1)
-        j = jnp.where(same.argmax(axis=1) == member, j, len(row) + member)
-    return row.at[j].add(update, unique_indices=True, mode="drop")
+    for start in range(0, len(j), _ADDED_AT_ONCE):
+        at, parts = (array[start : start + _ADDED_AT_ONCE] for array in (j, update))
+        same, member = at[:, None] == at, jnp.arange(len(at), dtype=jnp.int32)
+        terms = (jnp.where(same[:, n, None, None, None], x[None], 0) for n, x in enumerate(parts))
+        at = jnp.where(same.argmax(axis=1) == member, at, len(row) + member)
+        row = row.at[at].add(sum(terms), unique_indices=True, mode="drop")
+    return row

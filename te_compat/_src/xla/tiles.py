@@ -13,17 +13,20 @@ from jax import lax
 from jax.custom_batching import custom_vmap
 
 from te_compat._src.call import Options
-from te_compat._src.xla.blocks import Blocks, key_blocks
+from te_compat._src.xla.blocks import Blocks, key_blocks, on_a_cpu
 
 State = TypeVar("State")
 
 
 class Keys(NamedTuple):
-    """Keys and values in the layout of the products, with zero for what is not finite."""
+    """Keys and values in the layout of the products.
+
+    If a token's key or value is not finite, its key is NaN and its value is finite. So it spoils
+    the queries that see it, and no others.
+    """
 
     key: jax.Array  # bjgkd
     value: jax.Array  # bjgkd
-    sound: jax.Array  # bjgk: false where something was not finite, which spoils what sees it
 
 
 class Tile(NamedTuple):
@@ -33,9 +36,10 @@ class Tile(NamedTuple):
     key: jax.Array  # bngkd
     value: jax.Array  # bngkd
     visible: jax.Array  # broadcasts to bngrqk
-    logits: jax.Array  # bngrqk, -inf where not visible
+    logits: jax.Array  # bngrqk, meaningless where not visible
     slope: jax.Array | float  # The derivative of the logits by the products of query and key.
     kept: jax.Array | float  # Dropout's factor.
+    is_in_loop: bool
 
 
 def take(array: jax.Array, index: jax.Array) -> jax.Array:
@@ -56,7 +60,7 @@ def finite(array: jax.Array) -> jax.Array:
 def prepare_keys(blocks: Blocks) -> Keys:
     key, value = blocks.key.swapaxes(2, 3), blocks.value.swapaxes(2, 3)
     sound = jnp.isfinite(key).all(axis=-1) & jnp.isfinite(value).all(axis=-1)
-    return Keys(finite(key), finite(value), sound)
+    return Keys(jnp.where(sound[..., None], key, jnp.nan), finite(value))
 
 
 def logits_index(array: jax.Array, i: jax.Array, j: jax.Array) -> tuple[jax.Array, ...]:
@@ -79,12 +83,12 @@ def fold(
     _, count, size, _, _ = blocks.key.shape
     begin, touched = key_blocks(first, stop, size)
 
-    def visit(offset: jax.Array, state: State) -> State:
+    def visit(offset: jax.Array, state: State, is_in_loop: bool = True) -> State:
         # A block that has run out of keys goes on to some that it cannot see.
         column = (begin + offset)[..., None, None] * size + jnp.arange(size, dtype=jnp.int32)
         visible = ((first[..., None] <= column) & (column < stop[..., None]))[:, :, None, None]
         j = jnp.minimum(begin + offset, count - 1)
-        key, value, sound = (take(array, j) for array in keys)
+        key, value = (take(array, j) for array in keys)
         products = jnp.einsum(
             "bngrqd,bngkd->bngrqk", query, key, preferred_element_type=blocks.accumulator
         )
@@ -97,12 +101,15 @@ def fold(
             logits += blocks.bias[logits_index(blocks.bias, i, j)]
         if blocks.mask is not None:
             visible &= blocks.mask[logits_index(blocks.mask, i, j)]
-        logits = jnp.where(sound[:, :, :, None, None], logits, jnp.nan)
-        logits = jnp.where(visible, logits, -jnp.inf)
         kept = _dropout(blocks.seed, options.dropout_rate, i * count + j, logits)
-        return step(state, Tile(j, key, value, visible, logits, slope, kept))
+        return step(state, Tile(j, key, value, visible, logits, slope, kept, is_in_loop))
 
-    return lax.fori_loop(jnp.int32(0), _longest(touched), visit, state)
+    if on_a_cpu():
+        return lax.fori_loop(jnp.int32(0), _longest(touched), visit, state)
+    # On a GPU each round waits for the host. A first tile outside the loop saves one such wait, and
+    # the passes that would write and read a state of zeros.
+    state = visit(jnp.int32(0), state, is_in_loop=False)
+    return lax.fori_loop(jnp.int32(1), _longest(touched), visit, state)
 
 
 def _dropout(
