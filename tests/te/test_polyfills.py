@@ -63,6 +63,9 @@ def test_packed_input_runs_unpacked(a100, route, limit, polyfill, record_outcome
     ids = checks.random_ids(np.random.default_rng(3), shape, 3)
     program = checks.prepared("te", operands, ids, d_output, **options)
     want = checks.expected(operands, d_output, ids, **options)
+    if limit is None:  # Under a dense mask the kernel reads the padding too.
+        for array in operands["query"], operands["key"], operands["value"], d_output:
+            array[ids <= 0] = np.nan
     checks.assert_right(program(operands, ids, d_output), *want)
     assert polyfill in route() and "sm80" in route()
 
@@ -72,6 +75,15 @@ def test_packed_input_runs_unpacked(a100, route, limit, polyfill, record_outcome
     got.pop("sinks", None)  # That gradient is the whole batch's.
     checks.assert_right(got, *want, rows=[1, 2])
     record_outcome(f"A100's route, {'few' if limit else 'any'} documents")
+
+
+@pytest.mark.thorough
+def test_a_small_batch_without_a_limit_runs_as_a_mask(route):
+    shape, rng = Shape(q_length=384, kv_heads=2), np.random.default_rng(0)
+    (operands, d_output), ids = shape.draw(), checks.random_ids(rng, shape, 200)
+    got = run(checks.attention("te", is_causal=True), operands, ids, d_output)
+    checks.assert_right(got, *checks.expected(operands, d_output, ids, is_causal=True))
+    assert "mask as the bias, because that is faster" in route()
 
 
 @pytest.fixture

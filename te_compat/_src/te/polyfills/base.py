@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from te_compat._src.call import Operands, Results
+from te_compat._src.segments.arrays import materialized
 from te_compat._src.segments.spans import Spans, whole_rows
 from te_compat._src.te.kernel_call import KernelCall
 
@@ -30,13 +31,16 @@ class Polyfill(NamedTuple):
     """Whether it is faster than the kernel's own way of computing this call."""
 
 
-def visibility(call: KernelCall, spans: Spans | None) -> jax.Array:
-    """``bool[batch or 1, 1, q, kv]``: the keys that documents, causality and the window allow."""
+def visibility(call: KernelCall, spans: Spans | None) -> tuple[jax.Array, jax.Array]:
+    """The keys that documents, causality and the window allow, and whether a query has any.
+
+    They are ``bool[batch or 1, 1, q, kv]`` and ``bool[batch or 1, 1, q]``.
+    """
     spans = jax.tree.map(jnp.asarray, spans or whole_rows(1, call.q_length, call.kv_length))
     band = call.options.left, call.options.right, call.options.bottom_right
-    first, stop = (x[:, None, :, None] for x in spans.key_ranges(call.q_length, *band))
-    keys = jnp.arange(call.kv_length, dtype=jnp.int32)
-    return (first <= keys) & (keys < stop)
+    first, stop = (materialized(x)[:, None] for x in spans.key_ranges(call.q_length, *band))
+    keys = jnp.arange(call.kv_length, dtype=jnp.int32)[None, None, None]
+    return (first[..., None] <= keys) & (keys < stop[..., None]), first < stop
 
 
 def only_where(sees: jax.Array, results: Results, spans: Spans | None = None) -> Results:

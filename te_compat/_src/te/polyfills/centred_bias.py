@@ -27,7 +27,7 @@ def _simplify(call: KernelCall) -> KernelCall | None:
 def _run(call: KernelCall, attend: Attend, operands: Operands, spans: Spans | None) -> Results:
     assert operands.bias is not None
     bias = operands.bias.astype(jnp.promote_types(operands.bias.dtype, jnp.float32))
-    visible = visibility(call, None)
+    visible, _ = visibility(call, None)
     peak = jax.lax.stop_gradient(jnp.where(visible, bias, -jnp.inf).max(axis=3))
     sees = peak != -jnp.inf
     # A bias in the query's dtype is exact as it is, and subtracting would round it.

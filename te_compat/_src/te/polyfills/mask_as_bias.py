@@ -4,10 +4,13 @@ Time and memory grow with the square of the length, so this is the last resort.
 """
 
 from dataclasses import replace
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 
 from te_compat._src.call import Operands, Results
+from te_compat._src.jax_ext import meshes
 from te_compat._src.segments.spans import Spans
 from te_compat._src.te.kernel_call import KernelCall
 from te_compat._src.te.polyfills.base import Attend, Polyfill, only_where, visibility
@@ -36,19 +39,33 @@ def _simplify(call: KernelCall) -> KernelCall | None:
 
 
 def _run(call: KernelCall, attend: Attend, operands: Operands, spans: Spans | None) -> Results:
-    visible = visibility(call, spans)
+    visible, sees = visibility(call, spans)
     if operands.mask is not None:
         visible &= operands.mask
-    sees = visible.any(axis=3)
+        sees = visible.any(axis=3)
+    # In self-attention a token sees itself, which spares a pass over the mask.
+    seen = sees if call.aligned and operands.mask is None else visible.any(axis=2)
     bias = jnp.zeros((), call.dtype) if operands.bias is None else operands.bias
     # A query that sees no key is shown them all, and its results are blanked afterwards.
     bias = jnp.where(visible, bias, jnp.where(sees[..., None], -jnp.inf, 0).astype(bias.dtype))
-    # Padding may hold NaN, which a weight of zero would not keep out.
-    query = jnp.where(sees.any(axis=1)[..., None, None], operands.query, 0)
-    seen = visible.any(axis=(1, 2))[..., None, None]
-    key, value = (jnp.where(seen, array, 0) for array in operands[1:3])
+    query, key, value = (
+        _zero_idle_tokens(*meshes.vary_together((array, used.any(axis=1))))
+        for array, used in zip(operands[:3], (sees, seen, seen), strict=True)
+    )
     unpacked = operands._replace(query=query, key=key, value=value, bias=bias, mask=None)
     return only_where(sees.swapaxes(1, 2), attend(unpacked, None), spans)
+
+
+@jax.custom_jvp
+def _zero_idle_tokens(array: jax.Array, used: jax.Array) -> jax.Array:
+    """Padding may hold NaN, which a weight of zero would not keep out."""
+    return jnp.where(used[..., None, None], array, 0)
+
+
+@_zero_idle_tokens.defjvp
+def _pass_gradients_through(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    """The kernel gives those tokens gradients of zero, so they need no second pass."""
+    return _zero_idle_tokens(*primals), tangents[0]
 
 
 def _is_faster(call: KernelCall) -> bool:
