@@ -1,6 +1,6 @@
 """Timing groups of programs. Each group has a process of its own.
 
-The processes compile at the same time, and then have the GPU one after another.
+The processes compile at the same time, unless that is timed too, and then have the GPU in turn.
 """
 
 import contextlib
@@ -8,9 +8,9 @@ import multiprocessing
 import os
 import time
 import traceback
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, wait
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 
 import jax
 import jax.numpy as jnp
@@ -41,11 +41,15 @@ class Program:
 _compiled = {}
 
 
-def race(groups, rounds):
+def race(groups, rounds, *, compile_alone=False):
     """`groups` maps names to functions that return programs by name. Yields names and results."""
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     pools = {name: ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) for name in groups}
-    jobs = {name: pools[name].submit(_compile, make) for name, make in groups.items()}
+    wait([pool.submit(_warm_up) for pool in pools.values()] if compile_alone else [])
+    jobs = {}
+    for name, make in groups.items():
+        jobs[name] = pools[name].submit(_compile, make)
+        wait([jobs[name]] if compile_alone else [])
     failures = {name: job.exception() for name, job in jobs.items()}
     print(next((jobs[name].result() for name in jobs if not failures[name]), ""), "\n")
     for name, pool in pools.items():
@@ -60,12 +64,17 @@ def race(groups, rounds):
         raise SystemExit(f"Could not measure {' or '.join(lost)}.")
 
 
-def _compile(make):
-    programs = make()
+@cache
+def _warm_up():
+    """A process's first compilation also loads the libraries, which is no program's fault."""
     environment.start("real")
-    # A process's first compilation also loads the libraries, which is no program's fault.
     x = jax.ShapeDtypeStruct((2, 128, 2, 64), jnp.bfloat16)
     checks.prepared("te", dict(query=x, key=x, value=x), None, x)
+
+
+def _compile(make):
+    programs = make()
+    _warm_up()
     for name, program in programs.items():
         start = time.perf_counter()
         passes = jax.jit(checks.both_passes(program.attend), **program.jit_options)
