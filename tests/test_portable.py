@@ -67,6 +67,22 @@ def test_sixteen_blocks_share_their_keys_and_a_nan_stays_in_its_document(dtype, 
     checks.assert_right(*({x: both[x][:, :n] for x, n in sound.items()} for both in (got, want)))
 
 
+@pytest.mark.parametrize("dropout_rate", [0, pytest.param(0.5, marks=pytest.mark.thorough)])
+def test_a_key_that_takes_all_the_weight_has_no_gradient(dropout_rate, monkeypatch):
+    """Two large terms cancel, so neither may be rounded first. Each query would add its error."""
+    run_as_on_one_gpu(monkeypatch)
+    shape = Shape(batch=1, q_length=300, kv_length=300, heads=1)
+    operands, d_output = shape.draw()
+    operands["query"][..., 0] = 16
+    options = dict(dropout_rate=dropout_rate, dropout_key=jax.random.key(0))
+    run = checks.prepared("xla", operands, None, d_output, **options)
+    for heavy in 3, 299:  # In the first tile, and in a later one.
+        key = operands["key"].copy()
+        key[0, heavy, 0, 0] = 32
+        got = run(operands | {"key": key}, None, d_output)
+        assert np.abs(checks.as_float(got["key"])).max() < 1e-2
+
+
 @pytest.mark.thorough
 def test_a_scaled_loss_does_not_overflow_float16_before_its_gradients_do(monkeypatch):
     run_as_on_one_gpu(monkeypatch)

@@ -58,16 +58,17 @@ def attend_rows(operands: Operands, spans: Spans | None, options: Options) -> Re
     ranges = spans.key_ranges(q_length, options.left, options.right, options.bottom_right)
     # A precaution: XLA in JAX 0.6 can fold constant ranges wrongly into loops like ours.
     first, stop = map(materialized, _within(operands.mask, *ranges))
-    output, stats = passes.attend(meshes.vary_together(blocks.cut(operands, first, stop)), options)
+    is_nan = None if spans.nan_tokens is None else spans.is_nan_token(q_length)
+    cut = blocks.cut(operands, first, stop, is_nan)
+    output, stats = passes.attend(meshes.vary_together(cut), options)
 
     def rows(array: jax.Array) -> jax.Array:
         return array.reshape(batch, -1, heads, *array.shape[5:])[:, :q_length]
 
     peak, log_total, largest = map(rows, jax.lax.stop_gradient(stats))
     output, lse = rows(output), jnp.where(largest == -jnp.inf, -jnp.inf, peak + log_total)
-    if spans.nan_tokens is not None:
-        marked = spans.is_nan_token(q_length)[..., None]
-        output, lse = jnp.where(marked[..., None], jnp.nan, output), jnp.where(marked, jnp.nan, lse)
+    if is_nan is not None:
+        lse = jnp.where(is_nan[..., None], jnp.nan, lse)
     return Results(
         output.astype(operands.query.dtype),
         lse.astype(jnp.float32) if options.returns_lse else None,

@@ -29,6 +29,7 @@ class Blocks(NamedTuple):
     seed: jax.Array | None
     first: jax.Array  # biq: the first key that a query sees
     stop: jax.Array  # biq: one past the last
+    is_nan: jax.Array | None  # biq: the queries that mark a bad row, and see no key
 
     @property
     def accumulator(self) -> jnp.dtype:
@@ -36,7 +37,7 @@ class Blocks(NamedTuple):
         return jnp.promote_types(self.query.dtype, jnp.float32)
 
 
-def cut(operands: Operands, first: jax.Array, stop: jax.Array) -> Blocks:
+def cut(operands: Operands, first: jax.Array, stop: jax.Array, is_nan: jax.Array | None) -> Blocks:
     query, key, value, bias, sinks, seed, mask = operands
     batch, q_length, heads, size = query.shape
     groups = key.shape[2]
@@ -72,6 +73,7 @@ def cut(operands: Operands, first: jax.Array, stop: jax.Array) -> Blocks:
         seed=seed,
         first=blocks_of(first + offset, q_blocks),
         stop=blocks_of(stop + offset, q_blocks),
+        is_nan=None if is_nan is None else blocks_of(is_nan, q_blocks),
     )
 
 

@@ -64,7 +64,11 @@ def _forward(blocks: Blocks, options: Options) -> tuple[tuple[jax.Array, Stats],
             total = total * decay + jnp.exp(blocks.sinks[..., None] - peak)
             output *= decay[..., None]
         total = jnp.where(total == 0, 1, total)
-        found = (output / total[..., None]).astype(narrow), Stats(peak, jnp.log(total), largest)
+        output /= total[..., None]
+        if blocks.is_nan is not None:
+            is_nan = tiles.take(blocks.is_nan, i)[:, :, None, None, :, None]
+            output = jnp.where(is_nan, jnp.nan, output)
+        found = output.astype(narrow), Stats(peak, jnp.log(total), largest)
         return jax.tree.map(partial(_put_queries, i), results, found), None
 
     zeros = _zeros(blocks.query[..., 0], wide)
@@ -82,17 +86,31 @@ def _backward(options: Options, residuals: Any, cotangents: Any) -> tuple[Blocks
     overlaps = (cotangent.astype(wide) * output.astype(wide)).sum(axis=-1)
     overlaps = jnp.where(stats.largest == -jnp.inf, 0, overlaps)
 
-    def step(gradients: Any, i: jax.Array) -> tuple[Any, None]:
+    def statistics_of(i: jax.Array) -> list[jax.Array]:
+        """XLA fuses these into a product only if they are a loop's state, with r and q as one axis.
+
+        So each step fetches those of the next.
+        """
+        taken = (take_queries(x, i) for x in (stats.peak, stats.log_total, overlaps))
+        return [x.reshape(*x.shape[:3], -1) for x in taken]
+
+    def step(carried: Any, steps: Any) -> tuple[Any, None]:
+        (gradients, statistics), (i, following) = carried, steps
         query, d_output = (finite(take_queries(x, i)) for x in (blocks.query, cotangent))
-        peak, log_total, overlap = (take_queries(x, i)[..., None] for x in (*stats[:2], overlaps))
+        peak, log_total, overlap = (x.reshape(*query.shape[:-1], 1) for x in statistics)
 
         def accumulate(state: Any, tile: Tile) -> Any:
             d_query, d_key, d_value, d_bias = state
             weights = jnp.exp(tile.logits - peak - log_total)
-            if tile.is_in_loop and options.soft_cap is None and d_bias is None:
-                weights = _compact(weights, narrow)  # Here XLA fuses the exp into the product.
-            d_weights = _product("bngrqd,bngkd->bngrqk", d_output, tile.value, wide)
-            d_logits = weights * (_compact(d_weights, narrow) * tile.kept - overlap)
+            d_weights = _product("bngrqd,bngkd->bngrqk", d_output, tile.value, wide) * tile.kept
+            # These cancel where one key takes all the weight, so only their difference is rounded.
+            centred = d_weights - overlap
+            # Rounding pays only where XLA can fuse it into the product.
+            if blocks.seed is None:
+                centred = _compact(centred, narrow)
+            if options.soft_cap is None and d_bias is None:
+                weights = _compact(weights, narrow)
+            d_logits = weights * centred
             if d_bias is not None:
                 shared_axes = tuple(axis for axis in range(2, 6) if d_bias.shape[axis + 1] == 1)
                 update = jnp.where(tile.visible, d_logits, 0).sum(shared_axes, keepdims=True)
@@ -108,18 +126,21 @@ def _backward(options: Options, residuals: Any, cotangents: Any) -> tuple[Blocks
 
         state = _zeros(query, wide), *gradients[1:]
         d_query, *shared = tiles.fold(blocks, keys, options, i, accumulate, state)
-        return (_put_queries(i, gradients[0], d_query.astype(narrow)), *shared), None
+        gradients = _put_queries(i, gradients[0], d_query.astype(narrow)), *shared
+        return (gradients, statistics_of(following)), None
 
     shared = jax.tree.map(lambda x: _zeros(x, wide), (keys.key, keys.value, blocks.bias))
-    zeros = _zeros(blocks.query, narrow), *shared
-    (d_query, d_key, d_value, d_bias), _ = lax.scan(step, zeros, schedule(blocks))
+    zeros, steps = (_zeros(blocks.query, narrow), *shared), schedule(blocks)
+    start = zeros, statistics_of(steps[0])
+    (gradients, _), _ = lax.scan(step, start, (steps, jnp.roll(steps, -1, axis=0)))
+    d_query, d_key, d_value, d_bias = gradients
     d_sinks = None
     if blocks.sinks is not None:
         share = jnp.exp(blocks.sinks - stats.peak - stats.log_total)
         d_sinks = -(share * overlaps).sum(axis=(0, 1, 2))
     d_key, d_value = (array.astype(narrow).swapaxes(2, 3) for array in (d_key, d_value))
     gradients = d_query, d_key, d_value, d_bias, d_sinks
-    return (Blocks._make([*gradients, None, None, None, None]),)
+    return (Blocks._make([*gradients, *[None] * 5]),)
 
 
 attend.defvjp(_forward, _backward)

@@ -39,7 +39,6 @@ class Tile(NamedTuple):
     logits: jax.Array  # bngrqk, meaningless where not visible
     slope: jax.Array | float  # The derivative of the logits by the products of query and key.
     kept: jax.Array | float  # Dropout's factor.
-    is_in_loop: bool
 
 
 def take(array: jax.Array, index: jax.Array) -> jax.Array:
@@ -83,7 +82,7 @@ def fold(
     _, count, size, _, _ = blocks.key.shape
     begin, touched = key_blocks(first, stop, size)
 
-    def visit(offset: jax.Array, state: State, is_in_loop: bool = True) -> State:
+    def visit(offset: jax.Array, state: State) -> State:
         # A block that has run out of keys goes on to some that it cannot see.
         column = (begin + offset)[..., None, None] * size + jnp.arange(size, dtype=jnp.int32)
         visible = ((first[..., None] <= column) & (column < stop[..., None]))[:, :, None, None]
@@ -102,14 +101,13 @@ def fold(
         if blocks.mask is not None:
             visible &= blocks.mask[logits_index(blocks.mask, i, j)]
         kept = _dropout(blocks.seed, options.dropout_rate, i * count + j, logits)
-        return step(state, Tile(j, key, value, visible, logits, slope, kept, is_in_loop))
+        return step(state, Tile(j, key, value, visible, logits, slope, kept))
 
     if on_a_cpu():
         return lax.fori_loop(jnp.int32(0), _longest(touched), visit, state)
     # On a GPU each round waits for the host. A first tile outside the loop saves one such wait, and
     # the passes that would write and read a state of zeros.
-    state = visit(jnp.int32(0), state, is_in_loop=False)
-    return lax.fori_loop(jnp.int32(1), _longest(touched), visit, state)
+    return lax.fori_loop(jnp.int32(1), _longest(touched), visit, visit(jnp.int32(0), state))
 
 
 def _dropout(
