@@ -45,11 +45,13 @@ def race(groups, rounds, *, compile_alone=False):
     """`groups` maps names to functions that return programs by name. Yields names and results."""
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     pools = {name: ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) for name in groups}
-    wait([pool.submit(_warm_up) for pool in pools.values()] if compile_alone else [])
+    if compile_alone:
+        wait([pool.submit(_warm_up) for pool in pools.values()])
     jobs = {}
     for name, make in groups.items():
         jobs[name] = pools[name].submit(_compile, make)
-        wait([jobs[name]] if compile_alone else [])
+        if compile_alone:
+            wait([jobs[name]])
     failures = {name: job.exception() for name, job in jobs.items()}
     print(next((jobs[name].result() for name in jobs if not failures[name]), ""), "\n")
     for name, pool in pools.items():

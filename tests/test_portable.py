@@ -13,10 +13,10 @@ from tests import checks
 from tests.checks import Shape
 
 
-def run_as_on_one_gpu(monkeypatch):
-    """Rows are joined, blocks run together, and 16-bit input is multiplied in 16 bits."""
+def run_as_on_one(device, monkeypatch):
+    """A "gpu" joins rows, runs blocks together and multiplies 16-bit input in 16 bits."""
     for module in blocks, tiles:
-        monkeypatch.setattr(module, "on_a_cpu", lambda: False)
+        monkeypatch.setattr(module, "on_a_cpu", lambda: device == "cpu")
     monkeypatch.setattr(jax, "device_count", lambda: 1)
     monkeypatch.setattr(portable, "_attend_in_order", portable._attend_in_order.__wrapped__)
 
@@ -26,7 +26,7 @@ def run_as_on_one_gpu(monkeypatch):
 )
 def test_random_options_over_several_blocks(seed, monkeypatch):
     if seed >= 4:
-        run_as_on_one_gpu(monkeypatch)
+        run_as_on_one("gpu", monkeypatch)
     rng = np.random.default_rng(seed)
 
     def pick(*choices):
@@ -55,7 +55,7 @@ def test_random_options_over_several_blocks(seed, monkeypatch):
 @pytest.mark.thorough
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_sixteen_blocks_share_their_keys_and_a_nan_stays_in_its_document(dtype, monkeypatch):
-    run_as_on_one_gpu(monkeypatch)
+    run_as_on_one("gpu", monkeypatch)
     shape = Shape(batch=1, q_length=4096, kv_length=600, heads=2, kv_heads=1, qk_dim=8, dtype=dtype)
     operands, d_output = shape.draw()
     ids = np.repeat([[1, 2]], [4000, 96], axis=1), np.repeat([[1, 0, 2]], [560, 10, 30], axis=1)
@@ -70,7 +70,7 @@ def test_sixteen_blocks_share_their_keys_and_a_nan_stays_in_its_document(dtype, 
 @pytest.mark.parametrize("dropout_rate", [0, pytest.param(0.5, marks=pytest.mark.thorough)])
 def test_a_key_that_takes_all_the_weight_has_no_gradient(dropout_rate, monkeypatch):
     """Two large terms cancel, so neither may be rounded first. Each query would add its error."""
-    run_as_on_one_gpu(monkeypatch)
+    run_as_on_one("gpu", monkeypatch)
     shape = Shape(batch=1, q_length=300, kv_length=300, heads=1)
     operands, d_output = shape.draw()
     operands["query"][..., 0] = 16
@@ -85,7 +85,7 @@ def test_a_key_that_takes_all_the_weight_has_no_gradient(dropout_rate, monkeypat
 
 @pytest.mark.thorough
 def test_a_scaled_loss_does_not_overflow_float16_before_its_gradients_do(monkeypatch):
-    run_as_on_one_gpu(monkeypatch)
+    run_as_on_one("gpu", monkeypatch)
     operands, d_output = Shape(batch=1, q_length=300, heads=1, dtype="float16").draw()
     d_output *= 4096
     assert np.abs(np.einsum("bqhd,bkhd->qk", np.float32(d_output), operands["value"])).max() > 2**16
@@ -185,9 +185,7 @@ def test_untouched_blocks_are_skipped_in_both_passes(monkeypatch, ids, options, 
         return 1.0
 
     monkeypatch.setattr(tiles, "_dropout", count)  # Called once for each tile that is computed.
-    monkeypatch.setattr(portable, "_attend_in_order", portable._attend_in_order.__wrapped__)
-    for module in blocks, tiles:  # One query block at a time.
-        monkeypatch.setattr(module, "on_a_cpu", lambda: True)
+    run_as_on_one("cpu", monkeypatch)  # One query block at a time.
     operands, d_output = Shape(batch=1, q_length=1024, heads=1, qk_dim=2).draw()
     passes = checks.both_passes(checks.attention("xla", **options))
     jax.block_until_ready(jax.jit(passes)(operands, ids[None].astype(np.int32), d_output))

@@ -139,8 +139,8 @@ def _backward(options: Options, residuals: Any, cotangents: Any) -> tuple[Blocks
         share = jnp.exp(blocks.sinks - stats.peak - stats.log_total)
         d_sinks = -(share * overlaps).sum(axis=(0, 1, 2))
     d_key, d_value = (array.astype(narrow).swapaxes(2, 3) for array in (d_key, d_value))
-    gradients = d_query, d_key, d_value, d_bias, d_sinks
-    return (Blocks._make([*gradients, *[None] * 5]),)
+    nothing = Blocks._make([None] * len(blocks))
+    return (nothing._replace(query=d_query, key=d_key, value=d_value, bias=d_bias, sinks=d_sinks),)
 
 
 attend.defvjp(_forward, _backward)
@@ -163,7 +163,7 @@ def _compact(array: jax.Array, narrow: Any) -> jax.Array:
 
 
 def _product(axes: str, left: jax.Array, right: jax.Array, dtype: Any) -> jax.Array:
-    return jnp.einsum(axes, left.astype(right.dtype), right, preferred_element_type=dtype)
+    return jnp.einsum(axes, left, right, preferred_element_type=dtype)
 
 
 def _put_queries(i: jax.Array, array: jax.Array, update: jax.Array) -> jax.Array:
