@@ -11,7 +11,7 @@ import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from te_compat import fused_attention
-from te_compat._src.testing import calls, passes
+from te_compat._src.testing import barrier, calls, passes
 from te_compat._src.testing.calls import kernel_calls
 
 pytestmark = [pytest.mark.te, pytest.mark.modelled]
@@ -84,15 +84,18 @@ def test_slow_programs_whose_results_are_dropped_fall_on_the_right_side(devices,
     assert [call.query_shape[0] for call in listed] == [4 // len(devices)] * 2 * len(devices)
 
 
-def test_a_block_may_lie_inside_a_mesh_or_a_trace():
-    from te_compat._src.testing import barrier
-
-    mesh = over(jax.devices()[:2]).mesh
+def test_a_block_inside_a_mesh_waits_for_the_slowest_device(monkeypatch):
+    sharding = over(jax.devices()[:2])
+    mesh, forward, delays = sharding.mesh, passes.forward, iter([0.5, 0])
+    monkeypatch.setattr(passes, "forward", lambda *x: (time.sleep(next(delays)), forward(*x)))
     barrier._trivial_programs.cache_clear()
     with jax.set_mesh(mesh) if hasattr(jax, "set_mesh") else mesh, kernel_calls() as listed:
-        attend(jax.device_put(X, over(jax.devices()[:2])))
+        # JAX 0.4 can wait for a sharded program only through its result.
+        _output = attend(jax.device_put(X, sharding))
     assert len(listed) == 2
 
+
+def test_a_block_may_lie_inside_a_trace():
     @jax.jit
     def traced(x):
         with kernel_calls() as listed:
@@ -100,6 +103,7 @@ def test_a_block_may_lie_inside_a_mesh_or_a_trace():
         assert listed == []
         return output
 
+    attend(X)  # Until a program holds the kernel, a block does not wait.
     barrier._trivial_programs.cache_clear()
     traced(jnp.asarray(X))
 

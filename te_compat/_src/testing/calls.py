@@ -65,6 +65,7 @@ def kernel_calls() -> Iterator[KernelCalls]:
     or whose result the compiler finds unused, is not. A loop lists a call for each step, and a
     sharded program one for each device. Blocks may nest. JAX runs programs in the background, so
     entering the block, leaving it and reading the list all wait for those that have been started.
+    On JAX 0.4, keep a sharded program's results until the block ends, or its calls may be missed.
     """
     calls = KernelCalls()
     wait()
