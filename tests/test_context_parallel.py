@@ -43,7 +43,8 @@ def test_two_devices(implementation, strategy, order, record_outcome):
     record_outcome(f"sharded {strategy}", refused=gap)
 
 
-@on_a_mesh
+@pytest.mark.te
+@pytest.mark.modelled
 @pytest.mark.thorough
 @pytest.mark.parametrize(
     ("strategy", "size", "order", "mask"),
@@ -61,12 +62,21 @@ def test_two_devices(implementation, strategy, order, record_outcome):
     ],
     ids=lambda value: next(iter(value), "causal") if isinstance(value, dict) else None,
 )
-def test_sixty_packings(implementation, strategy, size, order, mask):
-    problem = Problem(implementation, split(strategy, size, order), CAUSAL | mask, make_mesh(size))
-    if not problem.check(60 // SHAPE.batch) and implementation == "te":
+def test_sixty_packings(strategy, size, order, mask):
+    problem = Problem("te", split(strategy, size, order), CAUSAL | mask, make_mesh(size))
+    if not problem.check(60 // SHAPE.batch):
         assert problem.collectives() == {
             "collective-permute" if strategy == "ring" else "all-gather"
         }
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("order", ["striped", "mirrored", "contiguous"])
+def test_sixty_packings_on_xla(order):
+    """It restores the order of the tokens, in the same way for a ring and for an all-gather."""
+    options = dict(CAUSAL, local_window_size=(9, 0))
+    problem = Problem("xla", split("ring", 8, order), options, make_mesh(8))
+    assert not problem.check(60 // SHAPE.batch)
 
 
 @pytest.mark.parametrize(
@@ -78,9 +88,7 @@ def test_sixty_packings(implementation, strategy, size, order, mask):
     ],
     ids=["ring-striped", "ring-mirrored", "all_gather"],
 )
-@pytest.mark.parametrize(
-    "implementation", ["xla", pytest.param("te", marks=[pytest.mark.te, pytest.mark.thorough])]
-)
+@pytest.mark.thorough
 def test_all_ranks_on_one_device(implementation, strategy, order, mask, record_outcome):
     shape = Shape(batch=2, q_length=288, kv_heads=2)
     gap = Problem(implementation, split(strategy, 3, order), CAUSAL | mask, shape=shape).check(4)

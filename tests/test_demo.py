@@ -8,7 +8,11 @@ from tests import checks
 
 
 @pytest.mark.parametrize(
-    "implementation", ["xla", pytest.param("te", marks=[pytest.mark.te, pytest.mark.gpu])]
+    "implementation",
+    [
+        pytest.param("xla", marks=pytest.mark.thorough),
+        pytest.param("te", marks=[pytest.mark.te, pytest.mark.gpu]),
+    ],
 )
 def test_it_says_what_ran(implementation, monkeypatch, capsys):
     monkeypatch.setattr("sys.argv", ["demo", "--implementation", implementation])

@@ -22,7 +22,7 @@ def run_as_on_one(device, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "seed", [0, 1, 4, 5, *(pytest.param(seed, marks=pytest.mark.thorough) for seed in (2, 3, 6, 7))]
+    "seed", [0, 5, *(pytest.param(seed, marks=pytest.mark.thorough) for seed in (1, 2, 3, 4, 6, 7))]
 )
 def test_random_options_over_several_blocks(seed, monkeypatch):
     if seed >= 4:
@@ -149,6 +149,7 @@ def test_dropout_repeats_with_its_key_and_has_the_gradient_of_its_mask():
         assert float(slope) == pytest.approx(np.vdot(got[name], direction[name]), rel=0.01)
 
 
+@pytest.mark.thorough
 def test_memory_is_linear_and_65536_tokens_are_right():
     def compile_for(length):
         operands, d_output = Shape(

@@ -70,17 +70,31 @@ def test_constant_ids_over_several_blocks():
     check("xla", shape, dict(is_causal=True), ids, "constant")
 
 
+def examples(few, many):
+    """Each example is a program to compile, so only the thorough runs draw many."""
+    counts = [
+        pytest.param(few, id="few"),
+        pytest.param(many, id="many", marks=pytest.mark.thorough),
+    ]
+    return pytest.mark.parametrize("count", counts)
+
+
 @pytest.mark.usefixtures("_optimised")
-@hypothesis.settings(max_examples=8, phases=["generate"])
-@hypothesis.given(problems(["float32", "bfloat16", "float16"]), st.sampled_from([None, 2.0]))
-def test_xla(problem, cap):
-    shape, options, *ids = problem
-    check("xla", shape, options | {"logits_soft_cap": cap}, *ids)
+@examples(3, 8)
+def test_xla(count):
+    @hypothesis.settings(max_examples=count, phases=["generate"])
+    @hypothesis.given(problems(["float32", "bfloat16", "float16"]), st.sampled_from([None, 2.0]))
+    def each(problem, cap):
+        shape, options, *ids = problem
+        check("xla", shape, options | {"logits_soft_cap": cap}, *ids)
+
+    each()
 
 
 @pytest.mark.te
-def test_te():
-    @hypothesis.settings(max_examples=12 if current.kernel == "real" else 5, phases=["generate"])
+@examples(3, 12 if current.kernel == "real" else 5)
+def test_te(count):
+    @hypothesis.settings(max_examples=count, phases=["generate"])
     @hypothesis.given(problems(["bfloat16", "float16"]))
     def each(problem):
         check("te", *problem)

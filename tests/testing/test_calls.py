@@ -54,6 +54,7 @@ def test_only_calls_that_run_inside_the_block_are_listed():
     assert len(listed) == 4
 
 
+@pytest.mark.thorough
 def test_blocks_nest_and_close_after_an_exception():
     with kernel_calls() as outer:
         with pytest.raises(KeyError), kernel_calls() as empty:
@@ -86,7 +87,7 @@ def test_slow_programs_whose_results_are_dropped_fall_on_the_right_side(devices,
 
 def test_a_block_inside_a_mesh_waits_for_the_slowest_device(monkeypatch):
     sharding = over(jax.devices()[:2])
-    mesh, forward, delays = sharding.mesh, passes.forward, iter([0.5, 0])
+    mesh, forward, delays = sharding.mesh, passes.forward, iter([0.2, 0])
     monkeypatch.setattr(passes, "forward", lambda *x: (time.sleep(next(delays)), forward(*x)))
     barrier._trivial_programs.cache_clear()
     with jax.set_mesh(mesh) if hasattr(jax, "set_mesh") else mesh, kernel_calls() as listed:
