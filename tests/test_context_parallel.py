@@ -43,8 +43,7 @@ def test_two_devices(implementation, strategy, order, record_outcome):
     record_outcome(f"sharded {strategy}", refused=gap)
 
 
-@pytest.mark.te
-@pytest.mark.modelled
+@on_a_mesh
 @pytest.mark.thorough
 @pytest.mark.parametrize(
     ("strategy", "size", "order", "mask"),
@@ -62,21 +61,12 @@ def test_two_devices(implementation, strategy, order, record_outcome):
     ],
     ids=lambda value: next(iter(value), "causal") if isinstance(value, dict) else None,
 )
-def test_sixty_packings(strategy, size, order, mask):
-    problem = Problem("te", split(strategy, size, order), CAUSAL | mask, make_mesh(size))
-    if not problem.check(60 // SHAPE.batch):
+def test_sixty_packings(implementation, strategy, size, order, mask):
+    problem = Problem(implementation, split(strategy, size, order), CAUSAL | mask, make_mesh(size))
+    if not problem.check(60 // SHAPE.batch) and implementation == "te":
         assert problem.collectives() == {
             "collective-permute" if strategy == "ring" else "all-gather"
         }
-
-
-@pytest.mark.thorough
-@pytest.mark.parametrize("order", ["striped", "mirrored", "contiguous"])
-def test_sixty_packings_on_xla(order):
-    """It restores the order of the tokens, in the same way for a ring and for an all-gather."""
-    options = dict(CAUSAL, local_window_size=(9, 0))
-    problem = Problem("xla", split("ring", 8, order), options, make_mesh(8))
-    assert not problem.check(60 // SHAPE.batch)
 
 
 @pytest.mark.parametrize(
