@@ -83,8 +83,11 @@ def neutral_context() -> Iterator[None]:
         yield
 
 
-def has_kernel(call: KernelCall) -> bool:
-    """Whether this release can express `call`, and its gate finds a fused kernel for it."""
+def ask_gate(call: KernelCall) -> str | None:
+    """None if this release can express `call` and its gate finds a fused kernel for it.
+
+    Otherwise the gate's own reason, which is empty if it gives none.
+    """
     te = loading.module("attention")
     gate = te.is_fused_attn_kernel_available
     if (
@@ -93,15 +96,22 @@ def has_kernel(call: KernelCall) -> bool:
         or (call.has_sinks and not _takes("softmax_offset"))
         or (call.qk_dim != call.v_dim and not signatures.takes(gate, "head_dim_v"))
     ):
-        return False
+        return ""
+    question = _question(call)
+    try:
+        return None if _call(gate, **question) else _gates_reason(call, question)
+    except RejectedError as error:  # AMD's gate raises for some calls where NVIDIA's says no.
+        return str(error)
+
+
+def _question(call: KernelCall) -> dict[str, Any]:
     bias = {
         "bias_batch": 1,
         "bias_heads": call.heads,
         "bias_seqlen_q": call.q_length,
         "bias_seqlen_kv": call.kv_length,
     }
-    accepted = _call(
-        gate,
+    return dict(
         batch_size=call.batch,
         max_segments_per_seq=call.kernel_slots,
         q_dtype=call.dtype,
@@ -116,7 +126,19 @@ def has_kernel(call: KernelCall) -> bool:
         **(bias if call.has_bias else {}),
         **_shared_arguments(call),
     )
-    return bool(accepted)
+
+
+def _gates_reason(call: KernelCall, question: dict[str, Any]) -> str:
+    """From 2.20 the class beneath the gate gives a reason with its no, which the gate drops."""
+    details = {
+        "window_size": call.window or (-1, -1),
+        "bottom_right_diagonal": call.options.bottom_right,
+    }
+    with contextlib.suppress(Exception):  # The class is private, and the no stands without it.
+        helper = loading.module("cpp_extensions").FusedAttnHelper
+        _, reason = signatures.call(helper, **question | details).get_fused_attn_backend()
+        return str(reason).strip()
+    return ""
 
 
 def forward(call: KernelCall, inputs: Inputs) -> Outputs:

@@ -11,6 +11,8 @@ from te_compat._src.te.known_faults import KnownFault
 class Obstacle(NamedTuple):
     reason: str
     fault: KnownFault | None = None
+    said: str = ""
+    """TransformerEngine's own words."""
 
 
 def find(call: KernelCall, faults: list[KnownFault]) -> Obstacle | None:
@@ -27,8 +29,8 @@ def find(call: KernelCall, faults: list[KnownFault]) -> Obstacle | None:
             return Obstacle(f"there is a known fault of {fault.summary}", fault)
     if lack := _lack(call):
         return Obstacle(f"the kernel takes no {lack}")
-    if not bindings.has_kernel(call):
-        return Obstacle("TransformerEngine has no kernel for the call as it is")
+    if (said := bindings.ask_gate(call)) is not None:
+        return Obstacle("TransformerEngine has no kernel for the call as it is", said=said)
     reads_lse = call.keeps_lse or (call.has_sinks and call.backward)
     if call.packed and reads_lse and not capabilities.has_lse_by_token(call):
         return Obstacle("this kernel does not keep packed statistics token by token")

@@ -98,7 +98,7 @@ def explain(call: KernelCall, has_plan: Callable[[KernelCall], bool]) -> Refusal
             'Pass strategy="all_to_all" to ContextParallel',
         )
     if has_plan(replace(call, is_quadratic=True)):
-        reason, cause = obstacles.find(call, faults) or ("the kernel lacks a feature", None)
+        reason, cause, _ = obstacles.find(call, faults) or ("the kernel lacks a feature", None, "")
         return _refusal(
             call,
             "a call of this size that needs a dense mask",
