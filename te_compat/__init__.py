@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from te_compat.errors import (
     ArgumentError,
     ArgumentTypeError,
+    FallbackWarning,
     SegmentError,
     TECompatError,
     UnsupportedError,
@@ -23,6 +24,7 @@ __all__ = [
     "ArgumentError",
     "ArgumentTypeError",
     "ContextParallel",
+    "FallbackWarning",
     "SegmentError",
     "TECompatError",
     "UnsupportedError",

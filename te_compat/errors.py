@@ -1,4 +1,4 @@
-"""The errors that te_compat raises. All of them survive pickling, so they can leave a worker."""
+"""te_compat's errors and its warning. All of them survive pickling, so they can leave a worker."""
 
 
 class TECompatError(Exception):
@@ -38,3 +38,7 @@ class UnsupportedError(TECompatError, NotImplementedError):
             f"  found: {self.found}\n"
             f"  mend:  {self.mend}"
         )
+
+
+class FallbackWarning(UserWarning):
+    """``implementation=None`` runs a call on ``"xla"``, as the fused kernel cannot serve it."""

@@ -15,18 +15,19 @@ LEVELS = """
     segments
     context_parallel
     call reference
-    all_to_all partial_shard_map
+    all_to_all partial_shard_map fallback
     xla
     te.loading te.detect te.signatures te.kernel_call te.buffers te.sinks
     te.bindings
     te.capabilities te.slots
     te.known_faults
+    te.pieces
     te.shard
     te.context
     te.obstacles
     te.refusals
     te.differentiation
-    te.polyfills
+    te.polyfills te.trials
     te.describe te.plan te.max_logit
     te arguments
     dispatch

@@ -77,8 +77,9 @@ def fused_attention(
         return_max_logit: Also return the largest visible logit with its bias, ``float32[heads]``.
         implementation: ``"te"`` runs TransformerEngine's fused kernel or raises. ``"xla"`` is
             plain JAX. ``("te", "xla")`` takes the first that can serve both passes. None is
-            ``TE_COMPAT_IMPLEMENTATION`` if that is set, else ``"te"`` on a GPU or over
-            `te_compat.testing`, else ``"xla"``.
+            ``TE_COMPAT_IMPLEMENTATION`` if that is set, else ``"xla"`` without a GPU. On a GPU or
+            over `te_compat.testing` it is ``"te"``, and what that cannot serve runs on ``"xla"``
+            with one `FallbackWarning`.
 
     Returns:
         ``[batch, q_length, heads, value_dim]`` in the dtype of `query`. If the ids are traced, a
@@ -87,7 +88,8 @@ def fused_attention(
 
     Raises:
         SegmentError: The ids are concrete and a row is bad.
-        UnsupportedError: TransformerEngine, cuDNN or the GPU cannot compute this call right.
+        UnsupportedError: ``"te"`` was asked for and cannot compute this call right, or
+            TransformerEngine is missing or broken.
         ArgumentError: An argument has the wrong type, shape or value.
     """
     is_one_row = all(getattr(array, "ndim", None) == 3 for array in (query, key, value))

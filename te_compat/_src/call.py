@@ -70,6 +70,11 @@ class Call:
     """Nobody named an implementation, so JAX's default backend chose it."""
 
     @property
+    def may_fall_back(self) -> bool:
+        """Whether ``"xla"`` may run what ``"te"`` refuses."""
+        return self.follows_backend or "xla" in self.implementations
+
+    @property
     def order(self) -> Order | None:
         """The order of the tokens under context parallelism."""
         return self.context_parallel._order if self.context_parallel else None

@@ -4,8 +4,9 @@ import logging
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
-from te_compat._src import partial_shard_map
+from te_compat._src import fallback, partial_shard_map
 from te_compat._src.call import Call, Operands, Results
 from te_compat._src.jax_ext import lowering, meshes
 from te_compat._src.jax_ext.reverse_mode import reverse_mode_only
@@ -13,6 +14,7 @@ from te_compat._src.segments import debugging
 from te_compat._src.segments.arrays import on_host
 from te_compat._src.segments.sources import Source
 from te_compat._src.segments.spans import RowLengths, Spans, whole_rows
+from te_compat._src.te.detect import detect
 from te_compat._src.xla import attention as xla
 from te_compat.errors import UnsupportedError
 
@@ -21,14 +23,19 @@ _logger = logging.getLogger("te_compat")
 
 def attend(call: Call) -> Results:
     """Run `call`, leaving any explicit mesh axes to the compiler."""
-    remaining = meshes.remaining_axes()
+    remaining, dispatch = meshes.remaining_axes(), _dispatch
     if remaining and ("te" in call.implementations or meshes.explicit_axes()):
-        return _attend_in_partial_shard_map(call, remaining)
+        refusal = partial_shard_map.refusal(remaining)
+        if refusal is None:
+            return _attend_in_partial_shard_map(call, remaining)
+        if meshes.explicit_axes() or not _falls_back(call):
+            raise refusal
+        dispatch = partial(_fall_back, refusal=refusal)
 
     def run(arrays: tuple[Operands, Source | None, RowLengths]) -> Results:
         operands, segments, lengths = arrays
         own = replace(call, operands=operands, segments=segments, lengths=lengths)
-        return _dispatch(own, _find_spans(own))
+        return dispatch(own, _find_spans(own))
 
     query, options = call.operands.query, call.options
     like = Results._make(
@@ -58,21 +65,50 @@ def _attend_in_partial_shard_map(call: Call, remaining: dict[str, int]) -> Resul
 def _dispatch(call: Call, spans: Spans | None) -> Results:
     call = replace(call, operands=reverse_mode_only(call.operands))
     if call.implementations[0] == "te":
-        # Imported here, so that a change in the JAX internals that it uses cannot break "xla".
-        from te_compat._src.te import attention as te
+        return _on_te(call, spans)
+    if not call.follows_backend:
+        return _on_xla(call, spans, "it was asked for")
+    spans = spans or _whole_rows(call)
+    spans = spans._replace(q_length=lowering.with_hook(spans.q_length, _warn_on_a_gpu))
+    return _on_xla(call, spans, "JAX's default backend is no GPU")
 
-        if "xla" not in call.implementations:
-            return te.attend(call, spans, must_train=False)
-        try:
-            return te.attend(call, spans, must_train=True)
-        except UnsupportedError as refusal:
-            reason = f'"te" does not support {refusal.feature}, which needs {refusal.needs}'
-    elif call.follows_backend:
-        reason = "JAX's default backend is no GPU"
-        spans = spans or _whole_rows(call)
-        spans = spans._replace(q_length=lowering.with_hook(spans.q_length, _warn_on_a_gpu))
-    else:
-        reason = "it was asked for"
+
+def _on_te(call: Call, spans: Spans | None) -> Results:
+    # Imported here, so that a change in the JAX internals that it uses cannot break "xla".
+    from te_compat._src.te import attention as te
+
+    try:
+        prepared = te.prepare(call, spans)
+        refusal = prepared.backward_refusal
+        if refusal is None or not call.may_fall_back:
+            return prepared.attend(call.operands, spans)
+        if not call.follows_backend:
+            raise refusal
+        # By default, a program that needs no gradient keeps the kernel.
+        return fallback.if_differentiated(
+            lambda arrays: prepared.attend(*arrays),
+            lambda arrays: _fall_back(replace(call, operands=arrays[0]), arrays[1], refusal),
+            (call.operands, spans),
+        )
+    except UnsupportedError as error:
+        if not _falls_back(call):
+            raise
+        return _fall_back(call, spans, error)
+
+
+def _falls_back(call: Call) -> bool:
+    """By default, a missing or broken TransformerEngine is an error."""
+    return call.may_fall_back and not (call.follows_backend and detect().status != "ok")
+
+
+def _fall_back(call: Call, spans: Spans | None, refusal: UnsupportedError) -> Results:
+    if call.follows_backend:
+        fallback.warn(refusal)
+    reason = f'"te" does not support {refusal.feature}, which needs {refusal.needs}'
+    return _on_xla(call, spans, reason)
+
+
+def _on_xla(call: Call, spans: Spans | None, reason: str) -> Results:
     _logger.info('Attention over %s runs on "xla", because %s.', call.operands.query.shape, reason)
     return xla.attend(call, spans)
 

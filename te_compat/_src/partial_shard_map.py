@@ -19,6 +19,17 @@ from te_compat._src.segments.spans import Spans
 from te_compat.errors import UnsupportedError
 
 
+def refusal(remaining: dict[str, int]) -> UnsupportedError | None:
+    if jax.__version_info__ >= (0, 7):
+        return None
+    return UnsupportedError(
+        feature="a shard_map over only some of the mesh's axes",
+        needs="JAX 0.7 or later: older ones cannot nest a second shard_map in it",
+        found=f"JAX {jax.__version__}, with the axes {list(remaining)} left over",
+        mend="Map over all axes, or make the call outside the shard_map, or upgrade JAX.",
+    )
+
+
 def attend(
     on_shard: Callable[[Operands, Spans | None], Results],
     operands: Operands,
@@ -26,13 +37,6 @@ def attend(
     remaining: dict[str, int],
 ) -> Results:
     """`remaining` has the size of each mesh axis that is not mapped over yet."""
-    if jax.__version_info__ < (0, 7):
-        raise UnsupportedError(
-            feature="a shard_map over only some of the mesh's axes",
-            needs="JAX 0.7 or later: older ones cannot nest a second shard_map in it",
-            found=f"JAX {jax.__version__}, with the axes {list(remaining)} left over",
-            mend="Map over all axes, or make the call outside the shard_map, or upgrade JAX.",
-        )
     query = operands.query
     batch, heads = meshes.batch_and_head_axes(query, remaining)
     batch = batch if len(query) % math.prod(map(remaining.__getitem__, batch)) == 0 else ()

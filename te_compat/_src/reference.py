@@ -89,11 +89,13 @@ def attention(
     d_output: Any,
     scale: float | None = None,
     soft_cap: float | None = None,
+    dropout: np.ndarray | None = None,
 ) -> dict[str, np.ndarray]:
     """The ``"output"``, and under each operand's name its gradient, all in float32.
 
     `operands` has ``"query"``, ``"key"`` and ``"value"``, and may have ``"bias"`` and ``"sinks"``.
     `visible` is ``[batch, q_length, kv_length]``, or has an axis for the heads after the batch.
+    `dropout` has a factor for each weight, as ``[batch, heads, q_length, kv_length]``.
     """
     given = _in_float32(operands)
     heads, kv_heads = given["query"].shape[2], given["key"].shape[2]
@@ -111,7 +113,9 @@ def attention(
     total = np.maximum(weights.sum(axis=3, keepdims=True) + sunk, 1)
     weights, sunk = weights / total, sunk / total
 
-    d_weights = d_output @ value.swapaxes(2, 3)
+    kept, d_weights = weights, d_output @ value.swapaxes(2, 3)
+    if dropout is not None:
+        kept, d_weights = weights * dropout, d_weights * dropout
     mean = (weights * d_weights).sum(axis=3, keepdims=True)
     d_logits = weights * (d_weights - mean)
 
@@ -120,10 +124,10 @@ def attention(
         return np.asarray(grouped.sum(axis=2).swapaxes(1, 2))
 
     results = {
-        "output": (weights @ value).swapaxes(1, 2),
+        "output": (kept @ value).swapaxes(1, 2),
         "query": (d_logits * slope @ key).swapaxes(1, 2),
         "key": shared((d_logits * slope).swapaxes(2, 3) @ query),
-        "value": shared(weights.swapaxes(2, 3) @ d_output),
+        "value": shared(kept.swapaxes(2, 3) @ d_output),
     }
     if "bias" in given:
         shape = given["bias"].shape

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 from functools import partial
+from typing import NamedTuple
 
 import jax
 
@@ -22,29 +23,37 @@ from te_compat.errors import UnsupportedError
 _logger = logging.getLogger("te_compat")
 
 
-def attend(call: Call, spans: Spans | None, *, must_train: bool) -> Results:
-    """With `must_train`, a call without a backward pass is refused now, and not by ``grad``."""
+class Prepared(NamedTuple):
+    attend: Attend
+    """Takes the call's operands and spans."""
+    backward_refusal: UnsupportedError | None
+    """What differentiating it would raise."""
+
+
+def prepare(call: Call, spans: Spans | None) -> Prepared:
+    """Raises `UnsupportedError` if not even the forward pass can run."""
     refusals.require_installation()
     exchange, plan = _choose(call, spans)
-    if must_train and plan.backward_refusal:
-        raise plan.backward_refusal.error()
-    operands, parallel, route = call.operands, call.context_parallel, str(plan)
+    parallel, route, peak_plan = call.context_parallel, str(plan), None
     if exchange:
         route = f"an all-to-all over {exchange.ranks} ranks around {route}"
-    if parallel:
-        operands = all_to_all.shard_tokens(operands, parallel.axis)
-    # Spans are small, so remat keeps them. Some JAX releases then move their work out of a scan.
-    spans = jax.tree.map(lambda x: remat.saved(x) if is_traced(x) else x, spans)
-
-    peak_plan = None
-    if call.options.returns_max_logit and operands.bias is None:
+    if call.options.returns_max_logit and call.operands.bias is None:
         peak_plan = make_plan(max_logit.sharpened(describe(call, spans, exchange)))
         route += "; one more forward pass finds the largest logit"
     elif call.options.returns_max_logit:
         route += '; a forward pass of "xla" finds the largest logit, because there is a bias'
-    results = _run(operands, spans, call.options, exchange, plan, peak_plan)
-    _logger.info('Attention over %s runs on "te": %s.', operands.query.shape, route)
-    return results
+    options = call.options
+
+    def attend(operands: Operands, spans: Spans | None) -> Results:
+        if parallel:
+            operands = all_to_all.shard_tokens(operands, parallel.axis)
+        # Spans are small, so remat keeps them. Some JAX releases then move them out of a scan.
+        spans = jax.tree.map(lambda x: remat.saved(x) if is_traced(x) else x, spans)
+        results = _run(operands, spans, options, exchange, plan, peak_plan)
+        _logger.info('Attention over %s runs on "te": %s.', operands.query.shape, route)
+        return results
+
+    return Prepared(attend, plan.backward_refusal and plan.backward_refusal.error())
 
 
 def _choose(call: Call, spans: Spans | None) -> tuple[Exchange | None, Plan]:

@@ -1,10 +1,15 @@
 """What this machine is, and what its kernel can do beyond what the gate says."""
 
+import os
 from typing import NamedTuple
 
 from te_compat._src.te import bindings
 from te_compat._src.te.detect import Installation, detect
 from te_compat._src.te.kernel_call import KernelCall
+
+NONDETERMINISM = "NVTE_ALLOW_NONDETERMINISTIC_ALGO"
+# TransformerEngine, cuDNN's front end or AMD's backends choose attention kernels by these.
+_PREFIXES = "NVTE_FUSED_ATTN", "NVTE_CK_", NONDETERMINISM, "CUDNN_FRONTEND_ATTN"
 
 
 class Machine(NamedTuple):
@@ -12,13 +17,24 @@ class Machine(NamedTuple):
     cudnn: tuple[int, ...] | None = None
     """None on ROCm, as is the compute capability."""
     compute_capability: int | None = None
+    variables: tuple[tuple[str, str], ...] = ()
+    """The environment variables that are set and bear on the choice of a kernel."""
+
+    def is_zero(self, variable: str) -> bool:
+        return dict(self.variables).get(variable, "").strip() == "0"
+
+    @property
+    def is_deterministic(self) -> bool:
+        return self.is_zero(NONDETERMINISM)
 
 
 def machine() -> Machine:
     """For an installation whose JAX side imports."""
+    names = sorted(name for name in os.environ if name.startswith(_PREFIXES))
+    variables = tuple((name, os.environ.get(name, "")) for name in names)
     if detect().backend != "nvidia":
-        return Machine(detect())
-    return Machine(detect(), bindings.cudnn_version(), bindings.compute_capability())
+        return Machine(detect(), variables=variables)
+    return Machine(detect(), bindings.cudnn_version(), bindings.compute_capability(), variables)
 
 
 def has_lse_by_token(call: KernelCall) -> bool:

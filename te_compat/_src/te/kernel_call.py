@@ -52,6 +52,11 @@ class KernelCall:
     def with_options(self, **changes: Any) -> "KernelCall":
         return replace(self, options=replace(self.options, **changes))
 
+    def moves_rows_to_heads(self, bias: Any) -> bool:
+        """Before 2.13 the kernel writes the gradient only of a ``[1, heads, q, kv]`` bias. So with
+        a bias for each row, the rows become further heads of one row. A mask needs no gradient."""
+        return bias is not None and len(bias) > 1 and not self.bias_is_mask
+
     @property
     def has_bias(self) -> bool:
         return self.bias_dtype is not None

@@ -12,7 +12,7 @@ from typing import Literal
 from packaging.specifiers import SpecifierSet
 
 from te_compat._src.te import capabilities
-from te_compat._src.te.capabilities import Machine
+from te_compat._src.te.capabilities import NONDETERMINISM, Machine
 from te_compat._src.te.kernel_call import KernelCall
 
 _TE = "https://github.com/NVIDIA/TransformerEngine"
@@ -35,6 +35,8 @@ class KnownFault:
     releases: str = ""
     cudnn: str = ""
     gpus: Container[int] | None = None
+    applies: Callable[[Machine], bool] = lambda machine: True
+    """Any further condition, such as an environment variable."""
 
     @property
     def summary(self) -> str:
@@ -47,6 +49,7 @@ class KnownFault:
             and _matches(self.releases, str(machine.installation.version or ""))
             and _matches(self.cudnn, cudnn)
             and (self.gpus is None or machine.compute_capability in self.gpus)
+            and self.applies(machine)
         )
 
 
@@ -78,8 +81,17 @@ OVERFLOWS = tuple(
     for releases, cudnn in [("<=1.13.0rc99", ""), (">1.13.0rc99", "<9.5")]
 )
 
+MOST_SLOTS = 2**16 - 1
+LARGE_BATCH = KnownFault(
+    feature="the backward pass over 65,536 or more rows or slots on one device",
+    effect="the kernel cannot be launched",
+    affects=lambda call: False,  # No such call reaches the kernel: each shard runs it in pieces.
+    suggestion="Split the batch",
+)
+
 KNOWN_FAULTS = (
     *OVERFLOWS,
+    LARGE_BATCH,
     KnownFault(
         feature="the backward pass of TransformerEngine 2.17",
         effect="this release's wheels set an attribute that cuDNN rejects before 9.22",
@@ -159,6 +171,57 @@ KNOWN_FAULTS = (
         suggestion="Pad the heads to one size",
         cudnn=">=9.11",
         gpus=(90,),
+    ),
+    KnownFault(
+        feature="the packed backward pass on sm90 with a head size over 128, but 192 and 128",
+        effect="the gradients are wrong",
+        affects=lambda call: (
+            call.packed
+            and call.backward
+            and max(call.qk_dim, call.v_dim) > 128
+            and (call.qk_dim, call.v_dim) != (192, 128)
+        ),
+        suggestion="Install cuDNN 9.18 or later",
+        cudnn="<9.18",
+        gpus=(90,),
+    ),
+    KnownFault(
+        feature="a single query on sm100 and sm110",
+        effect="the output can be wrong",
+        affects=lambda call: call.q_length == 1,
+        suggestion="Install cuDNN 9.25.1 or later",
+        link="https://github.com/pytorch/pytorch/issues/193893",
+        cudnn=">=9.19,!=9.24.1,<9.25.1",
+        gpus=range(100, 120),
+    ),
+    KnownFault(
+        feature="the backward pass of a single query with no mask at all",
+        effect="if its logits are all below -88, the gradients of key and value are NaN",
+        affects=lambda call: _is_unmasked_backward(call) and not call.causal and call.q_length == 1,
+        suggestion="Pass a padding mask",
+        link="https://github.com/NVIDIA/cudnn-frontend/issues/1072",
+        cudnn=">9.19,<9.29",
+    ),
+    KnownFault(
+        feature="a partly filled cache of keys on sm89 and sm120",
+        effect="NVIDIA turns the kernel off for it in PyTorch, for a numerical fault",
+        affects=lambda call: (
+            call.layout != "full"
+            and not call.aligned
+            and (call.options.bottom_right or call.q_length == 1)
+        ),
+        suggestion="Run on another GPU",
+        link=f"{_TE}/pull/1776",
+        gpus=(89, 120),
+    ),
+    KnownFault(
+        feature=f"the backward pass with {NONDETERMINISM}=0 before sm90",
+        effect="NVIDIA turns the kernel off for it in PyTorch, as it may not be deterministic",
+        affects=lambda call: call.backward,
+        suggestion=f"Unset {NONDETERMINISM}",
+        handling="refused",
+        gpus=range(90),
+        applies=lambda machine: machine.is_deterministic,
     ),
     KnownFault(
         feature="a window over more than 1,024 keys, unless it is causal and has no padding",

@@ -11,8 +11,10 @@ from te_compat._src.te.known_faults import KnownFault
 class Obstacle(NamedTuple):
     reason: str
     fault: KnownFault | None = None
-    said: str = ""
-    """TransformerEngine's own words."""
+    said: str | None = None
+    """If the gate said no, its own reason, which may be empty."""
+    failed: bool = False
+    """It showed in a trial."""
 
 
 def find(call: KernelCall, faults: list[KnownFault]) -> Obstacle | None:

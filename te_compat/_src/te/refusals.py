@@ -12,6 +12,7 @@ from te_compat._src.te import bindings, capabilities, known_faults, obstacles
 from te_compat._src.te.context import steps
 from te_compat._src.te.detect import detect
 from te_compat._src.te.kernel_call import KernelCall
+from te_compat._src.te.obstacles import Obstacle
 from te_compat.errors import UnsupportedError
 
 
@@ -33,10 +34,13 @@ class _Feature(NamedTuple):
 
 
 _ANY_KERNEL = "a GPU and libraries for which TransformerEngine has a kernel", "Run te-compat doctor"
+_SWITCHES = (capabilities.NONDETERMINISM,)
+_ROCM_SWITCHES = "NVTE_FUSED_ATTN", "NVTE_FUSED_ATTN_CK", "NVTE_FUSED_ATTN_AOTRITON"
 _FEATURES = (
     _Feature(
         "this head size",
-        "at most 128, or 256 on sm90",
+        "at most 128, or 256 on sm90. sm100 trains 192/128, and 256 from TransformerEngine 2.18 "
+        "with cuDNN 9.23, or 9.25 if packed",
         "Use smaller heads",
         lambda call: replace(call, qk_dim=64, v_dim=64),
     ),
@@ -83,36 +87,68 @@ def beyond_the_kernel(call: KernelCall) -> Refusal | None:
     return None
 
 
-def explain(call: KernelCall, has_plan: Callable[[KernelCall], bool]) -> Refusal:
-    """Why `call` has no plan. Features are taken away until it has; the last is a true cause."""
+def explain(
+    call: KernelCall, met: list[Obstacle], has_plan: Callable[[KernelCall], bool]
+) -> Refusal:
+    """Why `call` has no plan. `met` holds what stood in the way of each route, cheapest first."""
+    if failure := next((obstacle for obstacle in met if obstacle.failed), None):
+        return _refusal(
+            call,
+            "the backward pass of this call" if call.backward else "this call",
+            f"a kernel that computes it right, but {failure.reason}",
+            "Install another cuDNN or TransformerEngine; te-compat doctor --run tries each feature",
+        )
+    feature, needs, suggestion = _cause(call, has_plan)
+    answers = [obstacle.said for obstacle in met if obstacle.said is not None]
+    reasons = list(filter(None, answers))
+    return _refusal(
+        call,
+        feature,
+        needs,
+        _about_variables() + suggestion if answers else suggestion,
+        "; ".join(dict.fromkeys(reasons[:1] + reasons[-1:])),
+    )
+
+
+def _cause(call: KernelCall, has_plan: Callable[[KernelCall], bool]) -> tuple[str, str, str]:
+    """The feature, what it needs, and a suggestion.
+
+    Features are taken away until the call has a plan. The last is a true cause.
+    """
     faults = known_faults.in_this_installation()
     for fault in faults:
         if fault.handling == "refused" and fault.affects(call):
             needs = f"a way round a known fault: {fault.effect}. {fault.link}".strip()
-            return _refusal(call, fault.feature, needs, fault.suggestion)
+            return fault.feature, needs, fault.suggestion
     if call.order is not None and (lack := steps.lack(call)):
-        return _refusal(
-            call,
+        return (
             f"context parallelism by ring or all-gather with {lack}",
             "a strategy in which each rank sees whole rows",
             'Pass strategy="all_to_all" to ContextParallel',
         )
     if has_plan(replace(call, is_quadratic=True)):
-        reason, cause, _ = obstacles.find(call, faults) or ("the kernel lacks a feature", None, "")
-        return _refusal(
-            call,
+        obstacle = obstacles.find(call, faults) or Obstacle("the kernel lacks a feature")
+        way_out = obstacle.fault.suggestion if obstacle.fault else "Upgrade TransformerEngine"
+        return (
             "a call of this size that needs a dense mask",
             f"at most 2**31 logits on each device, not {call.logits // call.devices:,}. The mask "
-            f"is needed because {reason}",
-            f"{cause.suggestion if cause else 'Upgrade TransformerEngine'}, or use fewer or "
-            "shorter rows on each device",
+            f"is needed because {obstacle.reason}",
+            f"{way_out}, or use fewer or shorter rows on each device",
         )
     simpler = call
     for feature in _FEATURES:
         before, simpler = simpler, feature.remove(simpler)
         if simpler != before and has_plan(replace(simpler, is_quadratic=True)):
-            return _refusal(call, feature.name, feature.needs, feature.suggestion)
-    return _refusal(call, "fused attention", *_ANY_KERNEL)
+            return feature.name, feature.needs, feature.suggestion
+    return "fused attention", *_ANY_KERNEL
+
+
+def _about_variables() -> str:
+    """A sentence on the variables that turn kernels off, if any is set."""
+    machine = capabilities.machine()
+    switches = _SWITCHES + _ROCM_SWITCHES * (machine.installation.backend == "rocm")
+    names = " and ".join(f"{name}=0" for name in switches if machine.is_zero(name))
+    return f"Some kernels are ruled out by {names}: unset that if you can. " if names else ""
 
 
 @contextlib.contextmanager
@@ -121,19 +157,20 @@ def explaining(call: KernelCall) -> Iterator[None]:
     try:
         yield
     except bindings.RejectedError as error:
-        refusal = _refusal(call, "this fused attention call", *_ANY_KERNEL, f"; it said: {error}")
+        needs, advice = _ANY_KERNEL[0], _about_variables() + _ANY_KERNEL[1]
+        refusal = _refusal(call, "this fused attention call", needs, advice, str(error))
         raise refusal.error() from error.__cause__
 
 
 def _refusal(
-    call: KernelCall, feature: str, needs: str, suggestion: str, detail: str = ""
+    call: KernelCall, feature: str, needs: str, suggestion: str, said: str = ""
 ) -> Refusal:
-    installation, cudnn, capability = capabilities.machine()
+    installation, cudnn, capability, _ = capabilities.machine()
     machine = [str(installation)]
     if cudnn:
         machine += ["cuDNN " + ".".join(map(str, cudnn)), f"sm{capability}"]
     if not installation.modelled:
         machine.append(jax.devices()[0].device_kind)
-    found = f"{', '.join(machine)}; {call}{detail}"
+    found = f"{', '.join(machine)}; {call}" + (f"; it said: {said}" if said else "")
     way_out = 'Or pass implementation="xla", or ("te", "xla") to keep the kernel where it serves.'
     return Refusal(feature, needs, found, f"{suggestion}. {way_out}")

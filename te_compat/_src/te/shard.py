@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from te_compat._src.jax_ext import lowering
 from te_compat._src.segments.spans import Spans
-from te_compat._src.te import bindings, capabilities, slots
+from te_compat._src.te import bindings, capabilities, pieces, slots
 from te_compat._src.te.buffers import BackwardInputs, Gradients, Inputs, Outputs
 from te_compat._src.te.detect import detect
 from te_compat._src.te.kernel_call import KernelCall
@@ -40,15 +40,15 @@ def labels(call: KernelCall, inputs: Inputs) -> tuple[Any, Any]:
 def forward(call: KernelCall, inputs: Inputs) -> Outputs:
     inputs = _guard_offsets(call, _with_both_sides(inputs))
     batch, _, heads, _ = inputs.query.shape
-    output, lse, state = _run(call, _kernel_inputs(call, inputs), partial(bindings.forward, call))
-    output, spans = _heads_to_rows(output, batch), inputs.spans
+    output, lse, states = _run(call, inputs, _forward_in_pieces(call, inputs))
+    spans = inputs.spans
     if spans is not None and call.layout == "padded":
         output = _zero_padding(output, spans.q_length)
     if spans is not None and spans.nan_tokens is not None:
         output = _write_nan(output, spans.nan_tokens)
     if not (call.backward or call.keeps_lse):
         return Outputs(output)
-    assert lse is not None and state is not None
+    assert lse is not None and states is not None
     # These are the true layouts, whatever shape a release declares.
     outputs = Outputs(
         output, lse.reshape((batch, -1, heads) if call.packed else (batch, heads, -1))
@@ -56,7 +56,7 @@ def forward(call: KernelCall, inputs: Inputs) -> Outputs:
     # CK's builds differ in how they lay out the packed log-sum-exp, so it is tied to the shard too.
     unknown = call.packed and detect().backend == "rocm"
     if call.options.dropout_rate or _is_by_slot(call, lse) or unknown:
-        words = jnp.append(state[0], _shard_tag(inputs))
+        words = jnp.append(states[:, 0], _shard_tag(inputs))
         return outputs._replace(rng_state=jnp.broadcast_to(words, (batch, heads, len(words))))
     return outputs
 
@@ -65,37 +65,58 @@ def backward(call: KernelCall, arrays: BackwardInputs) -> Gradients:
     inputs, outputs, cotangent = arrays
     assert outputs.lse is not None
     inputs = _with_both_sides(inputs)
-    kernel_inputs = _kernel_inputs(call, inputs)
-    declared = jax.eval_shape(partial(bindings.forward, call), kernel_inputs)
+    declared = jax.eval_shape(_forward_in_pieces(call, inputs), inputs)
     lse = outputs.lse.reshape(declared.lse.shape)
-    state = bindings.unused_words(declared.rng_state.shape)
+    states = bindings.unused_words(declared.rng_state.shape)
     if outputs.rng_state is not None:
         # A dropout mask, or a log-sum-exp by slot, holds only for the shard that made it. If the
         # compiler shards the two passes differently, the gradients are NaN rather than wrong.
         words = outputs.rng_state[0, 0]
-        state = jnp.broadcast_to(words[:-1], state.shape)
+        states = jnp.broadcast_to(words[:-1].reshape(len(states), 1, -1), states.shape)
         lse = jnp.where(words[-1] == _shard_tag(inputs), lse, jnp.nan)
-    output = outputs.output
-    if _has_bias_for_each_row(call, inputs):
-        output, cotangent = _rows_to_heads(output), _rows_to_heads(cotangent)
 
-    def kernel(inputs: Inputs) -> Gradients:
-        residuals = Outputs(output, lse, state)
-        return bindings.backward(call, BackwardInputs(inputs, residuals, cotangent))
+    def in_pieces(inputs: Inputs) -> Gradients:
+        arrays = BackwardInputs(inputs, Outputs(outputs.output, lse, states), cotangent)
+        return pieces.backward(call, partial(_backward_kernel, call), arrays)
 
-    gradients = _run(call, kernel_inputs, kernel)
-    query, key, value = (_heads_to_rows(x, len(inputs.query)) for x in gradients[:3])
+    query, key, value, bias = _run(call, inputs, in_pieces)
     if inputs.spans is not None and call.layout == "padded":
         query = _zero_padding(query, inputs.spans.q_length)
         key, value = (_zero_padding(x, inputs.spans.kv_length) for x in (key, value))
     if inputs.spans is not None and call.packed and detect().backend == "rocm":
         # Some builds never write the gradients of the keys before a row's first document.
-        used = covered(inputs.spans.kv_start, inputs.spans.kv_length, call.kv_length)
+        used = slots.covered(inputs.spans.kv_start, inputs.spans.kv_length, call.kv_length)
         key, value = (jnp.where(used[..., None, None], x, 0) for x in (key, value))
-    bias = gradients.bias
-    if inputs.bias is not None and bias is not None:
-        bias = bias.reshape(inputs.bias.shape)
     return Gradients(query, key, value, bias)
+
+
+def _forward_in_pieces(call: KernelCall, inputs: Inputs) -> Callable[[Inputs], Outputs]:
+    """The function takes `inputs`, or the same with fewer slots."""
+    count = len(pieces.cut(call, inputs))
+    return partial(pieces.forward, call, partial(_forward_kernel, call), count)
+
+
+def _forward_kernel(call: KernelCall, inputs: Inputs) -> Outputs:
+    if not call.moves_rows_to_heads(inputs.bias):
+        return bindings.forward(call, inputs)
+    output, lse, state = bindings.forward(call, _as_one_row(inputs))
+    assert lse is not None
+    batch = len(inputs.query)
+    return Outputs(_heads_to_rows(output, batch), lse.reshape(batch, -1, *lse.shape[2:]), state)
+
+
+def _backward_kernel(call: KernelCall, arrays: BackwardInputs) -> Gradients:
+    inputs, (output, lse, state), cotangent = arrays
+    assert lse is not None
+    if not call.moves_rows_to_heads(inputs.bias):
+        return bindings.backward(call, arrays)
+    outputs = Outputs(_rows_to_heads(output), lse.reshape(1, -1, *lse.shape[2:]), state)
+    one_row = BackwardInputs(_as_one_row(inputs), outputs, _rows_to_heads(cotangent))
+    *tensors, bias = bindings.backward(call, one_row)
+    assert bias is not None
+    batch = len(inputs.query)
+    query, key, value = (_heads_to_rows(x, batch) for x in tensors)
+    return Gradients(query, key, value, bias.reshape(batch, -1, *bias.shape[2:]))
 
 
 def _with_both_sides(inputs: Inputs) -> Inputs:
@@ -108,7 +129,7 @@ def _with_both_sides(inputs: Inputs) -> Inputs:
 def _run(call: KernelCall, inputs: Inputs, kernel: Callable[[Inputs], _Result]) -> _Result:
     if call.limited or not call.packed or inputs.spans is None:
         return kernel(inputs)
-    if _is_by_slot(call, jax.eval_shape(partial(bindings.forward, call), inputs).lse):
+    if _is_by_slot(call, jax.eval_shape(_forward_in_pieces(call, inputs), inputs).lse):
         return kernel(inputs)
     heads = inputs.query.shape[2]
     return slots.with_fewest_slots(inputs.spans, heads, lambda x: kernel(inputs._replace(spans=x)))
@@ -123,17 +144,6 @@ def _write_nan(output: jax.Array, tokens: jax.Array) -> jax.Array:
     repeated = (tokens == tokens[:, :1]) & (jnp.arange(2)[None] > 0)
     at = jnp.arange(batch)[:, None], jnp.where(repeated, length + 1, tokens)
     return output.at[at].set(jnp.nan, mode="drop", unique_indices=True)
-
-
-def covered(start: jax.Array, length: jax.Array, tokens: int) -> jax.Array:
-    """``bool[batch, tokens]``: the tokens that lie in a document.
-
-    The rows are indexed explicitly, because JAX 0.4 crashes on a scatter under vmap inside a
-    partitioned call.
-    """
-    row, ends = jnp.arange(len(start))[:, None], jnp.zeros((len(start), tokens), jnp.int32)
-    ends = ends.at[row, start].max(jnp.where(length > 0, start + length, 0), mode="drop")
-    return jax.lax.cummax(ends, axis=1) > jnp.arange(tokens)[None]
 
 
 def _guard_offsets(call: KernelCall, inputs: Inputs) -> Inputs:
@@ -166,16 +176,8 @@ def _zero_padding(array: jax.Array, lengths: jax.Array) -> jax.Array:
     return jnp.where((jnp.arange(array.shape[1])[None] < lengths)[..., None, None], array, 0)
 
 
-def _has_bias_for_each_row(call: KernelCall, inputs: Inputs) -> bool:
-    """A mask does not count, because it needs no gradient."""
-    return inputs.bias is not None and len(inputs.bias) > 1 and not call.bias_is_mask
-
-
-def _kernel_inputs(call: KernelCall, inputs: Inputs) -> Inputs:
-    if inputs.bias is None or not _has_bias_for_each_row(call, inputs):
-        return inputs
-    # Before 2.13 the kernel writes the gradient only of a [1, heads, q, kv] bias. For any other
-    # shape it leaves the buffer as it found it. So the rows become further heads of one row.
+def _as_one_row(inputs: Inputs) -> Inputs:
+    assert inputs.bias is not None
     return inputs._replace(
         query=_rows_to_heads(inputs.query),
         key=_rows_to_heads(inputs.key),
@@ -191,7 +193,5 @@ def _rows_to_heads(array: jax.Array) -> jax.Array:
 
 
 def _heads_to_rows(array: jax.Array, batch: int) -> jax.Array:
-    if len(array) == batch:
-        return array
     _, length, _, size = array.shape
     return array.reshape(length, batch, -1, size).swapaxes(0, 1)

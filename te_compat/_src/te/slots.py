@@ -1,8 +1,9 @@
-"""Without a limit on the documents in a row, choosing a kernel with few slots at run time."""
+"""The packed kernel's slots: how many to use where a row has no limit, and what they cover."""
 
 from collections.abc import Callable
 from typing import TypeVar
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 
@@ -48,3 +49,14 @@ def with_fewest_slots(spans: Spans, heads: int, run: Callable[[Spans], Result]) 
         )
 
     return first_that_fits(sizes_on_offer(batch, slots, heads))
+
+
+def covered(start: jax.Array, length: jax.Array, tokens: int) -> jax.Array:
+    """``bool[batch, tokens]``: the tokens that lie in a document.
+
+    The rows are indexed explicitly, because JAX 0.4 crashes on a scatter under vmap inside a
+    partitioned call.
+    """
+    row, ends = jnp.arange(len(start))[:, None], jnp.zeros((len(start), tokens), jnp.int32)
+    ends = ends.at[row, start].max(jnp.where(length > 0, start + length, 0), mode="drop")
+    return jax.lax.cummax(ends, axis=1) > jnp.arange(tokens)[None]

@@ -15,7 +15,7 @@ from jax import lax
 from te_compat._src.jax_ext.isolation import isolated
 from te_compat._src.jax_ext.partitioning import MeshAxes
 from te_compat._src.segments.spans import Spans
-from te_compat._src.te import bindings, shard
+from te_compat._src.te import bindings, shard, slots
 from te_compat._src.te.buffers import BackwardInputs, Gradients, Inputs, Outputs
 from te_compat._src.te.context import all_gather, ring, steps
 from te_compat._src.te.context.steps import Keys, Step, Visit
@@ -119,7 +119,7 @@ def _forward_step(call: KernelCall, inputs: Inputs) -> Outputs:
     output, lse, _ = shard.forward(call, inputs)
     assert inputs.spans is not None and lse is not None
     # Before 2.2 the log-sum-exp outside the spans is rubbish.
-    inside = shard.covered(inputs.spans.q_start, inputs.spans.q_length, call.q_length)
+    inside = slots.covered(inputs.spans.q_start, inputs.spans.q_length, call.q_length)
     return Outputs(output, jnp.where(inside[..., None], lse, _NO_KEYS))
 
 

@@ -1,0 +1,73 @@
+"""The small call that stands for all calls which run the same kernel code."""
+
+import math
+
+from te_compat._src.call import Options
+from te_compat._src.te.context import steps
+from te_compat._src.te.kernel_call import KernelCall
+
+_TILE = 128
+_LONG = 1024
+"""Past this many keys, a window and a few queries can take other code."""
+_FEW = 16
+"""So few queries over more keys are a step of decoding."""
+
+
+def kinds_of(call: KernelCall) -> list[KernelCall]:
+    """The kinds of the kernel's calls. A ring or an all-gather makes several."""
+    calls = [step.call for step in steps.schedule(call)] if call.order else [call]
+    return list(dict.fromkeys(map(_kind_of, calls)))
+
+
+def _kind_of(call: KernelCall) -> KernelCall:
+    """`call` without what cannot select other code, such as its batch or its window's width."""
+    options, group = call.options, call.heads // call.kv_heads
+    is_long = call.kv_length > _LONG and (options.left is not None or call.q_length <= _FEW)
+    q_length, kv_length = _lengths(call, is_long)
+    # The reference takes time for each logit, so a large group stands alone in long rows.
+    kv_heads = 1 if q_length > _LONG and group > 2 else min(call.kv_heads, 2)
+    return KernelCall(
+        options=Options(
+            left=options.left and 37,
+            right=options.right and 21,
+            bottom_right=options.bottom_right,
+            scale=math.copysign(call.qk_dim**-0.5, options.scale),
+            # Only the backward pass can show which weights were dropped.
+            dropout_rate=0.25 if options.dropout_rate and call.backward else 0.0,
+            checkpoint_name="trial",
+            returns_lse=call.keeps_lse,
+        ),
+        layout=call.layout,
+        aligned=call.aligned and q_length == kv_length,
+        limited=True,
+        backward=call.backward,
+        dtype=call.dtype,
+        batch=3 if call.layout == "padded" else 2,
+        slots=5 if call.packed else 1,
+        q_length=q_length,
+        kv_length=kv_length,
+        heads=group * kv_heads,
+        kv_heads=kv_heads,
+        qk_dim=call.qk_dim,
+        v_dim=call.v_dim,
+        bias_dtype=call.bias_dtype,
+        bias_is_mask=call.bias_is_mask,
+        has_sinks=call.has_sinks,
+    )
+
+
+def _lengths(call: KernelCall, is_long: bool) -> tuple[int, int]:
+    """Rows of two or three tiles. The longer side stays the longer one."""
+    q_length, kv_length = call.q_length, call.kv_length
+
+    def shrunk(length: int, other: int) -> int:
+        if length == 1:
+            return 1
+        if length == q_length <= _FEW and length < other and not call.packed:
+            return 4
+        # The unpacked kernel differs for a last tile that is whole, half or ragged.
+        last = _TILE if call.packed else {0: _TILE, 64: 64}.get(length % _TILE, 73)
+        return _TILE * (1 + (length > other)) + last + _LONG * (is_long and length >= other)
+
+    spare = _LONG * (is_long and q_length > kv_length)
+    return shrunk(q_length, kv_length), shrunk(kv_length, q_length) + spare
