@@ -29,7 +29,8 @@ _INTRODUCTION = """\
 | - | **Not run**. In the descriptor's rows, the release has no `SequenceDescriptor`. |
 
 Releases whose cells are all alike share a column. The model acts as a Hopper GPU with cuDNN 9.26.
-The real kernel ran with an [older cuDNN](#runs), so it may need a polyfill where the model does not.
+A cell of the real kernel is from the newest [cuDNN that the release ran with](#runs), so it may need
+a polyfill where the model does not.
 Nothing has run on ROCm, on an A100 or on more than one GPU. The "sharded" rows ran on CPU meshes.
 On a GPU, the "all-to-all" and "steps" rows had all ranks in one process, and "A100's route" is the
 plan for an A100, forced on a Hopper GPU.
@@ -42,13 +43,15 @@ JAX's CUDA 13. They show nothing about TransformerEngine's other kernels, or abo
 """
 
 
-def record_path(tier, name):
-    return RESULTS / tier / f"{name}.json"
-
-
 def _load(tier, name):
-    path = record_path(tier, name)
+    path = RESULTS / tier / f"{name}.json"
     return json.loads(path.read_text()) if path.exists() else None
+
+
+def _real_runs(version):
+    """There is one record for each cuDNN. The oldest comes first."""
+    paths = (RESULTS / "gpu").glob(f"{version}-cudnn*.json")
+    return sorted((json.loads(path.read_text()) for path in paths), key=lambda x: x["cudnn"])
 
 
 def _table(header, rows):
@@ -72,7 +75,7 @@ def _cell(feature, real, modelled, alike):
 def _records(version):
     modelled = _load("cpu", version)
     alike = modelled and modelled.get("represented_by")
-    return _load("gpu", version), modelled, alike and _load("cpu", alike)
+    return next(reversed(_real_runs(version)), None), modelled, alike and _load("cpu", alike)
 
 
 def _features():
@@ -102,17 +105,22 @@ def _modelled_run(record):
     return f"{_outcome(record)}, {jax}"
 
 
-def _runs():
-    for release in RELEASES:
-        cpu, gpu = _load("cpu", release.version), _load("gpu", release.version)
-        cells = [release.version, _modelled_run(cpu), "-", "-"]
-        if gpu:
-            cudnn = ".".join(map(str, gpu["cudnn"] or ["none"]))
-            part = "" if gpu.get("selection", "te") == "te" else "tests not marked thorough "
-            cells[2] = f"{part}{_outcome(gpu)}, {gpu['device']}, jax {gpu['jax']}, cuDNN {cudnn}"
-            if verdicts := gpu["features"].get("model agrees"):  # Such as "5 right, 3 wrong".
-                cells[3] = f"on all {sum(map(int, re.findall('[0-9]+', verdicts)))} inputs"
-        yield cells
+def _modelled_runs():
+    return ([x.version, _modelled_run(_load("cpu", x.version))] for x in RELEASES)
+
+
+def _gpu_runs():
+    records = [record for release in RELEASES for record in _real_runs(release.version)]
+    for record in sorted(records, key=lambda x: x["cudnn"]):
+        result = _outcome(record)
+        if record["selection"] != "te":
+            result += f", `-m '{record['selection']}'`"
+        agrees = "-"
+        if verdicts := record["features"].get("model agrees"):  # Such as "5 right, 3 wrong".
+            agrees = f"on all {sum(map(int, re.findall('[0-9]+', verdicts)))} inputs"
+        cudnn = ".".join(map(str, record["cudnn"]))
+        machine = f"{record['device']}, jax {record['jax']}"
+        yield [cudnn, record["release"], machine, f"`{record['commit']}`", result, agrees]
 
 
 def render():
@@ -128,12 +136,17 @@ def render():
             "## Reasons for refusal\n",
             reasons,
             "## Runs\n",
-            "The last column checks the model. Raw TransformerEngine, without te_compat, was given\n"
-            "inputs that it gets right and inputs that it gets wrong. On each of them the modelled\n"
-            "kernel gave the real kernel's verdict. A release without a run of the real kernel,\n"
-            "2.17.0 among them, rests on the model alone.\n",
-            _table(["Release", "Modelled kernel", "Real kernel", "Model agrees"], _runs()),
+            "### The real kernel\n",
+            "A run fails if a [trial](trials.md) does. The last column checks the model. Raw\n"
+            "TransformerEngine, without te_compat, was given inputs that it gets right and inputs that\n"
+            "it gets wrong. On each of them the modelled kernel gave the real kernel's verdict.\n",
+            _table(
+                ["cuDNN", "Release", "Machine", "Commit", "Result", "Model agrees"], _gpu_runs()
+            ),
             _STRIPPED,
+            "### The modelled kernel\n",
+            "A release without a run of the real kernel rests on these alone.\n",
+            _table(["Release", "Result"], _modelled_runs()),
             "## Development builds and ROCm\n",
             "Each row is the smoke tests on **an NVIDIA release's Python under another version\n"
             "string**, with the modelled kernel. The ROCm rows also report CK as a backend. They show\n"

@@ -2,8 +2,16 @@
 
 import dataclasses
 import json
+import subprocess
 
+from matrix import ROOT
 from tests.environment import current
+
+
+def _commit():
+    """With "-dirty" after it if a tracked file has changed. None outside a git checkout."""
+    command = "git", "describe", "--always", "--dirty", "--exclude=*"
+    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout.strip() or None
 
 
 class Recorder:
@@ -25,6 +33,8 @@ class Recorder:
             "passed": exitstatus == 0,
             "features": dict(sorted(self.features.items())),
         }
+        if current.kernel == "real":
+            record["commit"] = session.config.getoption("--commit") or _commit()
         if session.config.getoption("--unpinned-jax"):
             record["jax"] = "unpinned"
         self.path.parent.mkdir(parents=True, exist_ok=True)

@@ -13,8 +13,10 @@ from te_compat import testing
 from te_compat._src import cli
 from te_compat._src.doctor import examine as doctor
 from te_compat._src.doctor import features, inventory, probe, report
+from te_compat._src.te.trials import verdicts
 from tests import checks, gaps
 from tests.environment import current
+from tests.te import planted_faults
 
 LIBRARIES = {"wheel_lib/libtransformer_engine.so": "", "transformer_engine_jax.abi3.so": ""}
 WHOLE = dict.fromkeys(["transformer_engine" + part for part in ("", "_cu13", "_jax")], "2.13.0")
@@ -211,17 +213,22 @@ def test_a_cudnn_that_stops_training(examine_here, machine, cudnn, needed):
 
 @pytest.mark.te
 @pytest.mark.modelled
-@pytest.mark.parametrize(("cudnn", "is_faulty"), [((9, 17, 0), True), ((9, 26, 0), False)])
 @pytest.mark.thorough
-def test_a_fault_that_cannot_be_avoided_is_named(examine_here, machine, cudnn, is_faulty):
-    machine.cudnn = cudnn
-    found = examine_here("packed attention")
-    warned = [fault for fault in found["known_faults"] if fault["handling"] == "warned"]
-    assert ["NaN gradients" in fault["summary"] for fault in warned] == [True] * is_faulty
-    text = report.render(found)
-    assert all(x[part] in text for x in warned for part in ("summary", "suggestion", "link"))
-    assert found["ok"] == (not is_faulty or current.release.release[:2] != (2, 17))
-    assert ("cannot avoid" in text) == (is_faulty and found["ok"])
+def test_the_run_tries_each_feature_afresh(examine_here, monkeypatch, tmp_path):
+    monkeypatch.setenv("TE_COMPAT_CACHE_DIR", str(tmp_path))
+    names = "packed attention", "unpacked attention"
+    assert not examine_here(*names)["trials"]
+    for is_faulty in False, True:  # The verdicts of the first round are on the disk by the second.
+        monkeypatch.setattr(verdicts, "known", {})
+        if is_faulty:
+            planted_faults.PACKED_GRADIENT.plant(monkeypatch)
+        found = examine_here(*names, run=True)
+        failures = [(x["feature"], x["failure"]) for x in found["trials"] if x["failure"]]
+        assert failures == [(names[0], "the gradient of the query is off by 50.0%")] * is_faulty
+        assert {trial["feature"] for trial in found["trials"]} == set(names)
+        assert found["ok"] and bool(found["features"][0]["polyfills"]) == is_faulty
+        text = report.render(found)
+        assert ("FAILED  packed" in text) == ("failed some trials" in text) == is_faulty
 
 
 @pytest.mark.te

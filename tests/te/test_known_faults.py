@@ -1,4 +1,4 @@
-"""Each known fault is avoided, refused or warned of. The model raises on a call that has one."""
+"""Each known fault is avoided or refused. The model raises on a call that has one."""
 
 import jax
 import jax.numpy as jnp
@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from te_compat import UnsupportedError, detect, fused_attention, testing
-from te_compat._src.te import known_faults, loading, plan
+from te_compat._src.te import loading, plan
 from tests import checks, gaps
 from tests.checks import Shape
 from tests.environment import current
@@ -45,7 +45,6 @@ def test_packed_input_never_reaches_a_kernel_that_writes_statistics_by_slot(mach
 
 @pytest.mark.modelled
 @pytest.mark.thorough
-@pytest.mark.filterwarnings("ignore:te_compat cannot avoid")
 @pytest.mark.parametrize(
     ("cudnn", "shape", "ids", "options"),
     [
@@ -59,10 +58,13 @@ def test_packed_input_never_reaches_a_kernel_that_writes_statistics_by_slot(mach
         ((9, 26, 0), Shape(2, 1, 24, heads=2, extras={"sinks": (2,)}), None, {}),
         ((9, 26, 0), Shape(2, 1, 1, heads=2), None, {}),
         ((9, 26, 0), Shape(2, 24, heads=2, qk_dim=256, v_dim=128), IDS, {}),
+        ((9, 17, 1), Shape(2, 24, heads=2, qk_dim=256), IDS, {}),
+        ((9, 15, 1), Shape(2, 24, heads=2, qk_dim=32, v_dim=144), IDS, {}),
     ],
     ids=[
         *("freed-lengths", "freed-lengths-bias", "packed-sinks", "sink-gradient"),
         *("long-window", "open-window", "one-query", "one-query-sinks", "one-token", "256-and-128"),
+        *("packed-256", "packed-32-and-144"),
     ],
 )
 def test_a_fault_of_one_cudnn_is_avoided(machine, monkeypatch, cudnn, shape, ids, options):
@@ -108,16 +110,51 @@ def test_offsets_that_overflow_are_refused(machine):
 
 @pytest.mark.modelled
 @pytest.mark.thorough
-def test_a_fault_that_depends_on_the_values_is_warned_of_once(machine, monkeypatch):
-    if current.release.release[:2] == (2, 17):
-        pytest.skip("2.17 has no backward pass on a cuDNN that is old enough for this fault")
-    machine.cudnn = (9, 16, 0)
-    monkeypatch.setattr(known_faults, "_already_warned", set())
-    trace(SMALL, IDS, backward=False)
-    with pytest.warns(UserWarning, match="NaN gradients. Install cuDNN 9.18"):
-        trace(SMALL, IDS)
-    trace(SMALL, IDS, is_causal=True)
-    assert "warned" in [fault.handling for fault in known_faults.in_this_installation()]
+@pytest.mark.parametrize(("gpu", "cudnn"), [(100, (9, 20, 0)), (89, (9, 26, 0)), (120, (9, 26, 0))])
+def test_decoding_is_right_where_its_kernel_is_not(machine, gpu, cudnn):
+    machine.compute_capability, machine.cudnn = gpu, cudnn
+    lengths = dict(key_value_seq_lengths=np.int32([24, 7]), causal_alignment="bottom_right")
+    with testing.kernel_calls() as calls:
+        check(Shape(2, 1, 24, heads=4, kv_heads=1), None, is_causal=True, **lengths)
+    assert calls and not any(x.query_shape[1] == 1 and "PADDING" in x.mask for x in calls)
+    assert gpu == 100 or not any("BOTTOM_RIGHT" in call.mask for call in calls)
+
+
+@pytest.mark.parametrize("keys", [128, 384])
+def test_low_logits_of_a_single_unmasked_query(keys):
+    shape = Shape(batch=1, q_length=1, kv_length=keys, heads=2)
+    operands, d_output = shape.draw()
+    operands["query"][..., 0], operands["key"][..., 0] = 32, -32
+    got = checks.prepared("te", operands, None, d_output)(operands, None, d_output)
+    want, _ = checks.expected(operands, d_output, shape.unpacked_ids())
+    checks.assert_right({name: got[name] for name in got.keys() - {"query"}}, want)
+
+
+@pytest.mark.modelled
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("gpu", "options"), [(80, {}), (120, {}), (100, {"mask": np.tri(24, dtype=bool)})]
+)
+def test_a_refusal_for_determinism_names_the_variable(machine, monkeypatch, gpu, options):
+    machine.compute_capability = gpu
+    trace(SMALL, **options)
+    monkeypatch.setenv("NVTE_ALLOW_NONDETERMINISTIC_ALGO", "0")
+    trace(SMALL, backward=False, **options)
+    with pytest.raises(UnsupportedError) as raised:
+        trace(SMALL, **options)
+    assert "NVTE_ALLOW_NONDETERMINISTIC_ALGO" in raised.value.mend
+    assert gpu == 80 or "deterministic" in raised.value.found.partition("it said")[2]
+
+
+@pytest.mark.modelled
+@pytest.mark.thorough
+def test_deterministic_packed_training_takes_no_terabytes(machine, monkeypatch):
+    monkeypatch.setenv("NVTE_ALLOW_NONDETERMINISTIC_ALGO", "0")
+    shape, ids = Shape(4, 32768, heads=32, qk_dim=128), jax.ShapeDtypeStruct((4, 32768), jnp.int32)
+    with pytest.raises(UnsupportedError, match="set CUDNN_FRONTEND_ATTN_DP_WORKSPACE_LIMIT=0"):
+        trace(shape, ids, max_segments_per_seq=16)
+    monkeypatch.setenv("CUDNN_FRONTEND_ATTN_DP_WORKSPACE_LIMIT", "0")
+    assert trace(shape, ids, max_segments_per_seq=16)["key"].shape == (4, 32768, 32, 128)
 
 
 @pytest.mark.parametrize("extras", [{}, {"bias": (1, 192)}], ids=["plain", "bias"])

@@ -20,7 +20,7 @@ def add_to(commands: Any) -> None:
     doctor.add_argument(
         "--run",
         action="store_true",
-        help="also run a packed forward and backward pass, and check its numbers",
+        help="also run a trial of each feature, and check its numbers",
     )
     doctor.add_argument(
         "--timeout",

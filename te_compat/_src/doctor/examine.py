@@ -46,6 +46,7 @@ def examine(run: bool, timeout: int) -> Findings:
 def _in_another_process(steps: list[str], timeout: int) -> Observations:
     # Another job may be using the GPU, and by default JAX takes most of its memory.
     environment = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    environment["TE_COMPAT_VERIFY"] = "0"  # No kernel runs before the steps of --run.
     with tempfile.TemporaryDirectory() as scratch:
         saved, log = Path(scratch, "observations"), Path(scratch, "log")
         saved.write_bytes(pickle.dumps(Observations(step=steps[0])))
@@ -107,6 +108,7 @@ def conclude(installed: Inventory, observed: Observations, run: bool) -> Finding
         features=observed.features,
         known_faults=observed.known_faults,
         run=observed.run or not_run,
+        trials=observed.trials,
         problems=problems,
     )
 

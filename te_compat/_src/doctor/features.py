@@ -27,6 +27,8 @@ class Feature(NamedTuple):
     kv_heads: int = _HEADS
     head_sizes: tuple[int, int] = 64, 64
     """Of queries and keys, and of values."""
+    dtype: str = "bfloat16"
+    queries: int = _LENGTH
     is_required: bool = False
     """Whether the doctor fails without it."""
 
@@ -34,6 +36,9 @@ class Feature(NamedTuple):
 FEATURES = (
     Feature("packed attention", is_required=True),
     Feature("unpacked attention", id_arrays=0),
+    Feature("padded rows", (("key_value_seq_lengths", [_LENGTH, 99]),), id_arrays=0),
+    Feature("one query, unpacked", (("is_causal", False),), id_arrays=0, kv_heads=1, queries=1),
+    Feature("float16", dtype="float16"),
     Feature("fewer key heads", kv_heads=2),
     Feature("sliding window", (("local_window_size", (32, 0)),)),
     Feature("two-sided window", (("local_window_size", (32, 32)), ("is_causal", False))),
@@ -47,18 +52,19 @@ FEATURES = (
     Feature("log-sum-exp", (("return_residual", True),)),
     Feature("largest logit", (("return_max_logit", True),)),
     Feature("head size 72", head_sizes=(72, 72)),
+    Feature("head size 128", head_sizes=(128, 128)),
     Feature("head size 256", head_sizes=(256, 256)),
     Feature("head sizes 192 and 128", head_sizes=(192, 128)),
 )
 
 
 def plan(feature: Feature, backward: bool) -> str | None:
-    """Have TransformerEngine and cuDNN plan the kernels, or raise. Nothing runs.
+    """Have TransformerEngine and cuDNN plan the kernels, or raise. Only trials run.
 
     Returns the polyfills that the call needs, in words.
     """
     shapes: dict[str, tuple[int, ...]] = {
-        "query": (_BATCH, _LENGTH, _HEADS, feature.head_sizes[0]),
+        "query": (_BATCH, feature.queries, _HEADS, feature.head_sizes[0]),
         "key": (_BATCH, _LENGTH, feature.kv_heads, feature.head_sizes[0]),
         "value": (_BATCH, _LENGTH, feature.kv_heads, feature.head_sizes[1]),
     }
@@ -66,7 +72,7 @@ def plan(feature: Feature, backward: bool) -> str | None:
         shapes["sinks"] = (_HEADS,)
     elif feature.extra_operand == "bias":
         shapes["bias"] = (1, _HEADS, _LENGTH, _LENGTH)
-    operands = {k: jax.ShapeDtypeStruct(shape, jnp.bfloat16) for k, shape in shapes.items()}
+    operands = {k: jax.ShapeDtypeStruct(shape, feature.dtype) for k, shape in shapes.items()}
 
     def total(operands: dict[str, Any], ids: list[jax.Array]) -> jax.Array:
         options = _PACKED | dict(feature.options)

@@ -26,6 +26,13 @@ class Fault(TypedDict):
     link: str | None
 
 
+class Trial(TypedDict):
+    feature: str
+    call: str
+    """The small call of the kernel that was tried for it."""
+    failure: str | None
+
+
 class RunResult(TypedDict):
     passed: bool
     tolerance: float | None
@@ -59,4 +66,5 @@ class Findings(TypedDict):
     features: list[FeatureSupport]
     known_faults: list[Fault]
     run: RunResult | None
+    trials: list[Trial]
     problems: list[Problem]

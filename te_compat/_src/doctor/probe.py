@@ -9,19 +9,23 @@ import pickle
 import re
 import traceback
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from te_compat import UnsupportedError, detect
 from te_compat._src.doctor import libraries
-from te_compat._src.doctor.findings import Fault, FeatureSupport, Gpu, RunResult
+from te_compat._src.doctor.findings import Fault, FeatureSupport, Gpu, RunResult, Trial
+
+if TYPE_CHECKING:
+    from te_compat._src.doctor.features import Feature
 
 IMPORTING = "importing TransformerEngine"
 STARTING = "starting JAX"
 LOOKING_UP = "looking up the known faults"
 PLANNING = "planning the kernels"
+TRYING = "running the trials"
 RUNNING = "running the kernel"
 _LIBRARY = re.compile(
     rf"/.*/lib({'|'.join(library.stem for library in libraries.NVIDIA)}"
@@ -61,6 +65,7 @@ class Observations:
     features: list[FeatureSupport] = field(default_factory=list)
     known_faults: list[Fault] = field(default_factory=list)
     run: RunResult | None = None
+    trials: list[Trial] = field(default_factory=list)
     libraries: list[str] = field(default_factory=list)
     """The paths of the GPU libraries that are loaded."""
 
@@ -70,7 +75,7 @@ class Observations:
 
 
 def all_steps(run: bool) -> list[str]:
-    return [step for step in _STEPS if run or step != RUNNING]
+    return [step for step in _STEPS if run or step not in (TRYING, RUNNING)]
 
 
 def main(path: str, *steps: str) -> None:
@@ -82,7 +87,7 @@ def main(path: str, *steps: str) -> None:
 
 
 def observe(steps: Sequence[str]) -> Iterator[Observations]:
-    """Yield the observations before each step, and once more after the last."""
+    """Yield the observations before each step, as it goes on, and once more after the last."""
     observed = Observations()
     for step in steps:
         if step not in (IMPORTING, STARTING) and not observed.has_kernel:
@@ -92,7 +97,7 @@ def observe(steps: Sequence[str]) -> Iterator[Observations]:
         try:
             with warnings.catch_warnings():  # The report lists these faults itself.
                 warnings.filterwarnings("ignore", "te_compat cannot avoid a known fault")
-                _STEPS[step](observed)
+                yield from _STEPS[step](observed) or ()
         except Exception as error:
             observed.failures[step] = Failure.of(error)
         observed.libraries = _loaded_libraries()
@@ -146,20 +151,39 @@ def _look_up(observed: Observations) -> None:
 def _plan(observed: Observations) -> None:
     from te_compat._src.doctor import features
 
-    for feature in features.FEATURES:
-        support = FeatureSupport(
-            name=feature.name, forward=False, backward=False, reason=None, polyfills=None
-        )
-        try:
-            support["polyfills"] = features.plan(feature, backward=False)
-            support["forward"] = True
-            features.plan(feature, backward=True)
-            support["backward"] = True
-        except Exception as error:
-            support["reason"] = _reason(error)
-            if feature.is_required:
-                observed.failures[PLANNING] = Failure.of(error)
-        observed.features.append(support)
+    observed.features = [_support(feature, observed) for feature in features.FEATURES]
+
+
+def _try(observed: Observations) -> Iterator[Observations]:
+    """Plan each feature again, now with trials."""
+    from te_compat._src.doctor import features
+    from te_compat._src.te.trials import verdicts
+
+    for at, feature in enumerate(features.FEATURES):
+        with verdicts.review() as asked:
+            observed.features[at] = _support(feature, observed)
+        for kind, verdict in asked.items():
+            trial = Trial(feature=feature.name, call=str(kind), failure=verdict.backward or None)
+            observed.trials.append(trial)
+        yield observed
+
+
+def _support(feature: "Feature", observed: Observations) -> FeatureSupport:
+    from te_compat._src.doctor import features
+
+    support = FeatureSupport(
+        name=feature.name, forward=False, backward=False, reason=None, polyfills=None
+    )
+    try:
+        support["polyfills"] = features.plan(feature, backward=False)
+        support["forward"] = True
+        features.plan(feature, backward=True)
+        support["backward"] = True
+    except Exception as error:
+        support["reason"] = _reason(error)
+        if feature.is_required:
+            observed.failures[PLANNING] = Failure.of(error)
+    return support
 
 
 def _reason(error: Exception) -> str:
@@ -173,8 +197,10 @@ def _reason(error: Exception) -> str:
 def _run(observed: Observations) -> None:
     from te_compat._src.doctor import features
     from te_compat._src.self_check import TOLERANCE
+    from te_compat._src.te.trials import verdicts
 
-    errors = features.errors_against_oracle()
+    with verdicts.review():  # The call takes the route that its trials left.
+        errors = features.errors_against_oracle()
     observed.run = RunResult(
         passed=all(error <= TOLERANCE for error in errors.values()),
         tolerance=TOLERANCE,
@@ -182,10 +208,11 @@ def _run(observed: Observations) -> None:
     )
 
 
-_STEPS = {
+_STEPS: dict[str, Callable[[Observations], Iterator[Observations] | None]] = {
     IMPORTING: _import,
     STARTING: _start,
     LOOKING_UP: _look_up,
     PLANNING: _plan,
+    TRYING: _try,
     RUNNING: _run,
 }

@@ -11,7 +11,7 @@ _STATUS = {"ok": "imports", "broken": "does not import"}
 
 
 def render(found: Findings) -> str:
-    sections = [part(found) for part in (_inventory, _features, _known_faults, _run)]
+    sections = [part(found) for part in (_inventory, _features, _known_faults, _trials, _run)]
     sections += map(_problem, found["problems"])
     blocks = ["\n".join(map(printable, section)) for section in sections]
     return "\n\n".join([*filter(None, blocks), _verdict(found) + _caveat(found)])
@@ -71,6 +71,15 @@ def _known_faults(found: Findings) -> Iterator[str]:
         yield from _rows(f"  {_HANDLING[fault['handling']]}", [f"{fault['summary']}.", advice], 11)
 
 
+def _trials(found: Findings) -> Iterator[str]:
+    if found["trials"]:
+        yield "Trials of small calls against dense attention. te_compat avoids the kinds that fail:"
+    for trial in found["trials"]:
+        lines = [f"FAILED  {trial['call']}", f"        {trial['failure']}"]
+        lines = lines if trial["failure"] else [f"passed  {trial['call']}"]
+        yield from _rows(f"  {trial['feature']}", lines, _WIDTH + 2)
+
+
 def _run(found: Findings) -> Iterator[str]:
     run = found["run"]
     if run and not run["errors"]:
@@ -91,9 +100,9 @@ def _problem(problem: Problem) -> Iterator[str]:
 
 
 def _caveat(found: Findings) -> str:
-    can_strike = any(fault["handling"] == "warned" for fault in found["known_faults"])
-    caveat = ' But te_compat cannot avoid the known faults that are marked "warns" above.'
-    return caveat if can_strike and found["ok"] else ""
+    failed = any(trial["failure"] for trial in found["trials"])
+    caveat = " But the kernel failed some trials, so te_compat takes slower routes for those calls."
+    return caveat if failed and found["ok"] else ""
 
 
 def _verdict(found: Findings) -> str:

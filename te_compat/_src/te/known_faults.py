@@ -4,11 +4,13 @@ This is the one place where a version number decides anything. The planner sends
 one of these faults to the kernel, except those that are only warned of.
 """
 
+import math
 import warnings
 from collections.abc import Callable, Container
 from dataclasses import dataclass
 from typing import Literal
 
+import jax
 from packaging.specifiers import SpecifierSet
 
 from te_compat._src.te import capabilities
@@ -16,6 +18,7 @@ from te_compat._src.te.capabilities import NONDETERMINISM, Machine
 from te_compat._src.te.kernel_call import KernelCall
 
 _TE = "https://github.com/NVIDIA/TransformerEngine"
+_WORKSPACE_LIMIT = "CUDNN_FRONTEND_ATTN_DP_WORKSPACE_LIMIT"
 _ROCM = "https://github.com/ROCm/TransformerEngine"
 
 
@@ -67,6 +70,17 @@ def _overflows_int32(call: KernelCall) -> bool:
     return call.packed and elements >= 2**31 * call.devices
 
 
+def _deterministic_scratch(call: KernelCall) -> int:
+    """In bytes on one device, if the call is spread over all of them in the best way."""
+    devices = max(call.devices, jax.device_count())
+    rows, heads = math.ceil(call.batch / devices), call.heads // math.ceil(devices / call.batch)
+    return 2 * max(rows * call.slots, 32) * heads * rows**2 * call.q_length * call.kv_length
+
+
+def _has_linear_determinism(machine: Machine) -> bool:
+    return machine.is_zero(_WORKSPACE_LIMIT) and (machine.cudnn or ()) >= (9, 25)
+
+
 OVERFLOWS = tuple(
     KnownFault(
         feature="a packed batch of 2**31 elements on one device",
@@ -83,7 +97,7 @@ OVERFLOWS = tuple(
 
 MOST_SLOTS = 2**16 - 1
 LARGE_BATCH = KnownFault(
-    feature="the backward pass over 65,536 or more rows or slots on one device",
+    feature="the backward pass over 65,536 or more rows, slots or heads on one device",
     effect="the kernel cannot be launched",
     affects=lambda call: False,  # No such call reaches the kernel: each shard runs it in pieces.
     suggestion="Split the batch",
@@ -224,6 +238,15 @@ KNOWN_FAULTS = (
         applies=lambda machine: machine.is_deterministic,
     ),
     KnownFault(
+        feature=f"a large packed backward pass on sm90 with {NONDETERMINISM}=0",
+        effect="its scratch memory grows with the square of the tokens, to over 64 GiB",
+        affects=lambda call: call.packed and call.backward and _deterministic_scratch(call) > 2**36,
+        suggestion=f"With TransformerEngine 2.21 and cuDNN 9.25 or later, set {_WORKSPACE_LIMIT}=0",
+        link="https://github.com/NVIDIA/cudnn-frontend/pull/398",
+        gpus=(90,),
+        applies=lambda machine: machine.is_deterministic and not _has_linear_determinism(machine),
+    ),
+    KnownFault(
         feature="a window over more than 1,024 keys, unless it is causal and has no padding",
         effect="the results are wrong in cuDNN 9.14.0",
         affects=lambda call: (
@@ -268,16 +291,6 @@ KNOWN_FAULTS = (
         affects=lambda call: call.options.bottom_right and call.q_length == call.kv_length,
         suggestion="Upgrade TransformerEngine",
         releases="<=2.2.0rc99",  # Includes the development builds that lead up to 2.2.0.
-    ),
-    KnownFault(
-        feature="the packed backward pass on sm90 before cuDNN 9.18",
-        effect="some lengths of documents give NaN gradients",
-        affects=lambda call: call.packed and call.backward,
-        suggestion="Install cuDNN 9.18 or later",
-        link=f"{_TE}/issues/2186",
-        handling="warned",
-        cudnn="<9.18",
-        gpus=(90,),
     ),
     KnownFault(
         feature="the kernel's own sinks on ROCm",

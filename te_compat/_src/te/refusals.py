@@ -129,6 +129,8 @@ def _cause(call: KernelCall, has_plan: Callable[[KernelCall], bool]) -> tuple[st
     if has_plan(replace(call, is_quadratic=True)):
         obstacle = obstacles.find(call, faults) or Obstacle("the kernel lacks a feature")
         way_out = obstacle.fault.suggestion if obstacle.fault else "Upgrade TransformerEngine"
+        if call.slots > 1 and has_plan(replace(call, slots=4, limited=True)):
+            way_out += ", or pass a max_segments_per_seq of at most 4"
         return (
             "a call of this size that needs a dense mask",
             f"at most 2**31 logits on each device, not {call.logits // call.devices:,}. The mask "

@@ -45,7 +45,7 @@ def run(kind: KernelCall, device: Any) -> Verdict:
         with _plain_settings(device):
             return _judge(problems.draw(kind), device)
 
-    return thread.run(work)
+    return thread.start(work).result()
 
 
 @contextlib.contextmanager
@@ -74,31 +74,31 @@ def _judge(problem: Problem, device: Any) -> Verdict:
         results = differentiation.attend(call, None, given, problem.spans)
         return results.output, results.lse
 
-    def attend_for_training(operands: dict[str, Any]) -> Any:
-        return jax.vjp(attend, operands, has_aux=True)
+    def forward(operands: dict[str, Any]) -> tuple[Any, Any]:
+        # With dropout, only the backward pass shows which weights the forward pass kept.
+        inference = attend(operands) if seed is None else None
+        return inference, jax.vjp(attend, operands, has_aux=True) if kind.backward else None
 
-    # With dropout, only the backward pass shows which weights the forward pass kept.
-    is_forward_right = False
+    expected, is_forward_right = thread.start(problem.expected), False
     try:
-        if seed is None:
-            want = problem.expected()
-            output, lse = _compiled(attend, operands)(operands)
-            if wrong := _compare(problem, {"output": output, "lse": lse}, want):
+        inference, training = _compiled(forward, operands)(operands)
+        want = expected.result()
+        if inference:
+            if wrong := _compare(problem, dict(zip(_NAMES, inference, strict=True)), want):
                 return Verdict(wrong, wrong)
             is_forward_right = True
-        if not kind.backward:
+        if not training:
             return Verdict()
-        output, pull_back, lse = _compiled(attend_for_training, operands)(operands)
-        program = _compiled(lambda pull_back, x: pull_back(x)[0], pull_back, problem.cotangent)
-        gradients = program(pull_back, problem.cotangent)
-        wrong = ""
+        output, pull_back, lse = training
+        backward = _compiled(lambda pull_back, x: pull_back(x)[0], pull_back, problem.cotangent)
+        got, wrong = {"output": output, "lse": lse, **backward(pull_back, problem.cotangent)}, ""
         if seed is not None:
-            kept = _kept_weights(kind, lambda x: program(pull_back, x, dirty=False)["value"])
+            kept = _kept_weights(kind, lambda x: backward(pull_back, x, dirty=False)["value"])
             wrong = _compare_dropout(problem, kept)
             want = problem.expected(kept / np.float32(1 - kind.options.dropout_rate))
         if kind.bias_is_mask:
-            del gradients["bias"]
-        wrong = wrong or _compare(problem, {"output": output, "lse": lse, **gradients}, want)
+            del got["bias"]
+        wrong = wrong or _compare(problem, got, want)
         return Verdict("" if is_forward_right else wrong, wrong)
     except Exception as error:
         cause = error.__cause__ or error if isinstance(error, UnsupportedError) else error

@@ -12,7 +12,7 @@ class _TrialThread(threading.Thread):
     pass
 
 
-def run(function: Callable[[], _Result]) -> _Result:
+def start(function: Callable[[], _Result]) -> Future[_Result]:
     """An executor would not do: it takes no work once the main thread has ended."""
     outcome: Future[_Result] = Future()
 
@@ -23,7 +23,7 @@ def run(function: Callable[[], _Result]) -> _Result:
             outcome.set_exception(error)
 
     _TrialThread(target=work, name="te_compat trial").start()
-    return outcome.result()
+    return outcome
 
 
 def is_current() -> bool:
