@@ -60,7 +60,7 @@ def test_the_json_is_pinned(examine):
         **dict(version=1, ok=False, te_compat=te_compat.__version__, status="absent", jax="0.6.2"),
         **dict(transformer_engine=None, backend=None, cudnn=None, distributions={}),
         **dict(python=found["python"], driver=found["driver"], gpus=[], libraries=[], features=[]),
-        **dict(modelled=False, known_faults=[]),
+        **dict(modelled=False, known_faults=[], trials=[]),
         "run": dict(passed=False, tolerance=None, errors={}),
     }
 
