@@ -39,9 +39,9 @@ def each(name, values, label=str):
     return nox.parametrize(name, [nox.param(value, id=label(value)) for value in values])
 
 
-def recording(session, tier, name):
+def recording(arguments, tier, name):
     """A run that was given arguments of its own may be partial, so it leaves no record."""
-    return session.posargs or [f"--results={ROOT}/matrix/results/{tier}/{name}.json"]
+    return arguments or [f"--results={ROOT}/matrix/results/{tier}/{name}.json"]
 
 
 def pytest(session, stack, *arguments, **variables):
@@ -172,7 +172,8 @@ def te(session, release):
     arguments = [f"--te={release}", "-m", coverage.selection(release)]
     if whole := coverage.REPRESENTED_BY.get(release):
         arguments.append(f"--represented-by={whole}")
-    pytest(session, coverage.stack(release), *arguments, *recording(session, "cpu", release))
+    arguments += recording(session.posargs, "cpu", release)
+    pytest(session, coverage.stack(release), *arguments)
 
 
 @nox.session
@@ -191,7 +192,8 @@ def build(session, record):
     """The single-device smoke tests on a release's Python, under another build's version string."""
     arguments = [f"--te={record.behaves_as}", f"--reported-version={record.version}"]
     arguments += ["--te-gpu=gfx942"] * record.is_rocm
-    arguments += ["-m", "te and smoke and not modelled", *recording(session, "builds", record.name)]
+    arguments += ["-m", "te and smoke and not modelled"]
+    arguments += recording(session.posargs, "builds", record.name)
     pytest(session, BY_VERSION[record.behaves_as].stack, *arguments)
 
 
@@ -237,9 +239,14 @@ def real_maxtext(session):
 @nox.session(venv_backend="uv")
 @each("release", BY_VERSION)
 def gpu(session, release):
-    """Install the release with its libraries and run the suite on the real kernel, or fail."""
-    variables = real_kernel.install(session, BY_VERSION[release])
-    arguments = "--kernel=real", "-m", "te", *recording(session, "gpu", release)
+    """Install the release and run the suite on the real kernel, or fail. Takes --cudnn 9.15."""
+    try:
+        cudnn, for_pytest = real_kernel.split_arguments(session.posargs)
+        variables = real_kernel.install(session, BY_VERSION[release], cudnn)
+    except real_kernel.InstallError as error:
+        session.error(str(error))
+    name = real_kernel.record_name(session, BY_VERSION[release])
+    arguments = "--kernel=real", "-m", "te", *recording(for_pytest, "gpu", name)
     session.run("python", "-m", "pytest", *arguments, env=variables)
 
 
