@@ -64,6 +64,11 @@ def between(first="0", end="99"):
     return pytest.mark.skipif(is_outside, reason="this release's loader cannot fail in this way")
 
 
+def first_about_te(findings):
+    """No stand-in has a GPU, which is always among its problems."""
+    return next(problem for problem in findings["problems"] if problem["id"] != "no-gpu")
+
+
 def leaves_te_alone(problem):
     return "transformer-engine" not in problem["mend"]
 
@@ -294,11 +299,11 @@ class StandIn:
         assert not done.stderr
         return json.loads(done.stdout)
 
-    def fix(self, expected):
+    def fix(self, expected, status="broken"):
         """Check that the doctor finds this problem, and that the import works after its fix."""
         found = self.doctor()
-        problem = found["problems"][0]
-        assert (found["status"], problem["id"]) == ("broken", expected), problem
+        problem = first_about_te(found)
+        assert (found["status"], problem["id"]) == (status, expected), problem
         self.shell(f"{problem['mend']} && python -c 'import transformer_engine.jax.attention'")
         assert len(list(self.site.glob("transformer_engine_cu*.dist-info"))) <= 1
         return problem

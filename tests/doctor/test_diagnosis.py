@@ -1,10 +1,12 @@
 """Diagnoses from an error's text and a list of distributions, most as users have reported them."""
 
 import re
+import subprocess
 
 import pytest
 
-from te_compat._src.doctor import diagnosis, probe
+from matrix import ROOT
+from te_compat._src.doctor import commands, diagnosis, probe
 from te_compat._src.doctor.inventory import Inventory, Record
 from te_compat._src.doctor.symptom import Symptom
 
@@ -137,7 +139,8 @@ def test_another_librarys_fault_names_that_library(symptom, error, problem, owne
 def test_a_fault_in_its_own_libraries_replaces_them_together(symptom, error, problem):
     found = diagnosis.diagnose(symptom(error))
     assert found.id == problem
-    assert re.search(r"uninstall -y .*-cu13.* 'transformer-engine\[jax,core-cu13]==2.13", found.fix)
+    steps = r"uninstall -y .*-cu13.*\n.*engine\[core-cu13]==2.13(?s:.*)engine-jax==2.13"
+    assert re.search(steps, found.fix)
 
 
 @pytest.mark.parametrize("distributions", [AMD, {"jax-rocm7-plugin": "0.9.0"}, WHEELS | AMD])
@@ -214,9 +217,32 @@ def test_the_extension_gets_the_headers_that_the_system_lacks(
         (tmp_path / f"lib{name}.so").touch()
         (tmp_path / f"lib{name}.so.13").touch()
     fix = diagnosis.absent(symptom("", system_folders=(tmp_path,))).fix
-    assert re.findall(r"nvidia/(\w+)/include", fix) == from_pip.split()
+    assert ("CPATH=" in fix) == bool(from_pip)
+    assert ("nvidia-cudnn-cu13" in fix) == ("cudnn" in from_pip)
     assert ("nvidia-nvtx" in fix) == ("CUDA_HOME=" in fix) == ("cu13" in from_pip)
     assert ("ln -sf libnccl.so.2" in fix) == (" LIBRARY_PATH=" in fix) == ("nccl" in from_pip)
+
+
+@pytest.mark.parametrize("release", ["2.16.1", "2.17.1", "2.18.0"])
+def test_the_build_of_2_17_is_told_where_cudnns_frontend_is(symptom, tmp_path, release):
+    fix = commands.install_te(symptom("", dict.fromkeys(WHEELS, release)))
+    assert (f" {tmp_path}/include " in fix) == (release == "2.17.1")
+
+
+@pytest.mark.parametrize("cuda", [12, 13])
+def test_an_absent_te_gets_the_short_steps_of_the_manual(tmp_path, cuda):
+    inventory = Inventory({f"jax-cuda{cuda}-plugin": "1"}, nvidia_folder=tmp_path)
+    fix = diagnosis.absent(Symptom(inventory)).fix
+    *_, compiling, _, loading = fix.split(" &&\n")
+    manual = (ROOT / "docs/installing.md").read_text()
+    assert compiling in manual and loading in manual
+    assert max(map(len, fix.splitlines())) < 200
+
+
+def test_the_steps_stop_at_the_first_that_fails():
+    steps = commands.chain("echo one", commands.chain("false", "echo two"), "echo three")
+    done = subprocess.run(["sh"], input=steps, capture_output=True, text=True)
+    assert (len(steps.splitlines()), done.stdout, done.returncode) == (4, "one\n", 1)
 
 
 def test_a_pytorch_extension_of_another_version(symptom):
@@ -236,7 +262,7 @@ def test_a_cudnn_of_another_major(symptom, installed, fix):
 @pytest.mark.parametrize(
     ("others", "driver", "fix"),
     [
-        ({"jaxlib": "0.9.1", "jax": "0.9.1"}, None, "pip install 'jax[cuda13]==0.9.1'"),
+        ({"jaxlib": "0.9.1", "jax": "0.9.1"}, "580.65.06", "pip install 'jax[cuda13]==0.9.1'"),
         ({}, "570.86.10", "580 or later"),
         ({}, "580.65.06", "nvidia-smi"),
     ],
@@ -244,3 +270,18 @@ def test_a_cudnn_of_another_major(symptom, installed, fix):
 def test_why_jax_sees_no_gpu(symptom, monkeypatch, others, driver, fix):
     monkeypatch.setattr("os.environ", {})
     assert fix in diagnosis.no_gpu(symptom("", WHEELS | others, driver=driver)).fix
+
+
+@pytest.mark.parametrize(
+    ("library", "cause", "fix"),
+    [
+        (None, "no NVIDIA driver", '(?s)`te-compat run`.*implementation="xla"'),
+        ("libcuda.so.1", "no CUDA plugin", r"jax\[cuda12]"),
+        ("libamdhip64.so.7", "sees no GPU", "rocm-smi"),
+    ],
+)
+def test_a_machine_without_a_driver_is_told_what_works(tmp_path, monkeypatch, library, cause, fix):
+    monkeypatch.setattr("os.environ", {})
+    (tmp_path / (library or "libc.so.6")).touch()
+    found = diagnosis.no_gpu(Symptom(Inventory({}, system_folders=(tmp_path,))))
+    assert cause in found.cause and re.search(fix, found.fix)

@@ -7,6 +7,7 @@ from tests.doctor.stand_ins import (
     MARKS,
     between,
     cuda_libraries,
+    first_about_te,
     leaves_te_alone,
     library,
     package,
@@ -186,6 +187,12 @@ def test_the_python_alone(stand_in, cuda):
     stand_in.fix("meta-wheel-alone")
 
 
+@pytest.mark.parametrize("jax", ["jax", pytest.param("jax[cuda13]", marks=between("2.9"))])
+def test_nothing_but_jax(stand_in, jax):
+    stand_in.install(jax)
+    stand_in.fix("absent", status="absent")
+
+
 @between("2.4")
 def test_parts_of_two_versions(stand_in, cuda):
     stand_in.publish_te("2.0.1")
@@ -223,7 +230,7 @@ def test_amds_build_with_rocm_off_the_path(stand_in, amd_wheels):
 def test_nvidias_wheels_on_rocm(stand_in, amd_wheels, nvidias):
     stand_in.install(*amd_wheels[1:], "jax", "jax-rocm7-plugin", "flax")
     stand_in.install(nvidias)
-    problem = stand_in.doctor()["problems"][0]
+    problem = first_about_te(stand_in.doctor())
     assert problem["id"] == "wrong-vendor" and "pip install" not in problem["mend"]
     stand_in.shell(problem["mend"].split("`")[1])
     stand_in.install(*amd_wheels)

@@ -15,10 +15,14 @@ from te_compat._src.doctor.symptom import AMD_CORE, Symptom
 
 # The shell stops at this if the variable is unset, so pip cannot fall back to its default index.
 _AMD_INDEX = '"${AMD_INDEX:?set it to the AMD index that the core library came from}"'
+_THEN = " &&\n"
+_OLD_PATH = "${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"
 
 
 def chain(*commands: str) -> str:
-    return " && ".join(filter(None, commands))
+    """One step on each line. Pasted into a shell, they stop at the first that fails."""
+    steps = (step for command in commands if command for step in command.split(_THEN))
+    return _THEN.join(dict.fromkeys(steps))
 
 
 def install(symptom: Symptom, *arguments: str) -> str:
@@ -52,34 +56,24 @@ def jax_for(symptom: Symptom, cuda: int) -> str:
 def install_te(symptom: Symptom, *, fresh: bool = False, release: str | None = None) -> str:
     """Install the missing parts of TransformerEngine, or with `fresh` all of them anew.
 
-    The parts share files, so uninstalling one breaks the others: they go and come together.
+    These are the steps of docs/installing.md. The parts share files, so uninstalling one breaks
+    the others: they go and come together.
     """
     if symptom.is_source_build:
         return rebuild(symptom)
     if symptom.is_rocm:
         return install_amd_build(symptom)
-    cuda, removal = symptom.cuda_to_install, uninstall(symptom, symptom.parts if fresh else ())
+    cuda = symptom.cuda_to_install
     release = release or (symptom.version.public if symptom.version else None)
     pin, from_pip = f"=={release}" if release else "", _lacking_for_compiler(symptom, cuda)
-    steps = [install(symptom, *_build_requirements(symptom, cuda, from_pip)), removal]
-    if NCCL in from_pip:  # The linker wants this name, which NCCL's wheel leaves out.
-        link = pip_folder(symptom, NCCL, cuda) / "libnccl.so"
-        steps.append(f"ln -sf libnccl.so.2 {shlex.quote(str(link))}")
-    # pip's cache may hold an extension that was compiled for another JAX or CUDA.
-    arguments = ["--no-cache-dir"] * bool(removal) + ["--no-build-isolation"]
-    if _pip(symptom) == "uv pip" and cuda != 12:
-        # uv believes the extension's published metadata, which asks for the core for CUDA 12.
-        steps.append(install(symptom, f"{META}[core-cu{cuda}]{pin}"))
-        arguments += "--no-deps", f"{META}-jax{pin}"
-    else:
-        extras = "jax" if symptom.is_before("2.9") else f"jax,core-cu{cuda}"
-        arguments.append(f"{META}[{extras}]{pin}")
-    variables = _compiler_variables(symptom, cuda, from_pip)
-    steps.append(" ".join([*variables, install(symptom, *arguments)]))
-    if not fresh:  # No release finds all of pip's libraries by itself.
-        loaded = [x for x in from_pip if x not in libraries.HEADERS]
-        steps.append(export(symptom, {x: pip_folder(symptom, x, cuda) for x in loaded}))
-    return chain(*steps)
+    core = "" if symptom.is_before("2.9") else f"[core-cu{cuda}]"
+    return chain(
+        _install_build_requirements(symptom, cuda, from_pip),
+        uninstall(symptom, symptom.parts if fresh else ()),
+        install(symptom, f"{META}{core}{pin}"),
+        _compile(symptom, cuda, from_pip, f"{META}-jax{pin}"),
+        "" if fresh else _load_from_pip(symptom, cuda, from_pip),
+    )
 
 
 def _lacking_for_compiler(symptom: Symptom, cuda: int) -> list[Library]:
@@ -97,26 +91,51 @@ def _lacking_for_compiler(symptom: Symptom, cuda: int) -> list[Library]:
     return lacking + [library for library in others if not has_headers(library)]
 
 
-def _compiler_variables(symptom: Symptom, cuda: int, from_pip: list[Library]) -> list[str]:
-    """The extension's build does not find all of pip's headers and libraries by itself."""
-    homes = {library: pip_folder(symptom, library, cuda).parent for library in from_pip}
-    values = {"CPATH": ":".join(dict.fromkeys(f"{home}/include" for home in homes.values()))}
-    if RUNTIME in homes:
-        values["CUDA_HOME"] = str(homes[RUNTIME])
-    if NCCL in homes:
-        values |= dict.fromkeys(("LIBRARY_PATH", "LD_RUN_PATH"), f"{homes[NCCL]}/lib")
-    return [f"{name}={shlex.quote(value)}" for name, value in values.items() if value]
-
-
-def _build_requirements(symptom: Symptom, cuda: int, from_pip: list[Library]) -> list[str]:
-    """What compiling the extension needs and the environment lacks."""
-    needed = ["setuptools", "pybind11", "flax"]
-    if not symptom.is_before("2.17"):
-        needed.append("nvidia-cudnn-frontend")
+def _install_build_requirements(symptom: Symptom, cuda: int, from_pip: list[Library]) -> str:
+    """Install what compiling the extension needs and the environment lacks."""
     present = {*symptom.inventory.build_tools, *symptom.inventory.distributions}
-    missing = [name for name in needed if name not in present]
-    missing += [x.requirement(cuda) for x in from_pip if x.package(cuda) not in present]
-    return missing + [jax_for(symptom, cuda)] * (not symptom.jax_cudas)
+    tools = ["setuptools", "pybind11", "flax"]
+    tools += ["nvidia-cudnn-frontend"] * (not symptom.is_before("2.17"))
+    if not symptom.jax_cudas:
+        tools.append(f"jax[cuda{cuda}]")  # Not pinned: the newest JAX may have no plugin yet.
+        present |= {library.package(cuda) for library in libraries.BROUGHT_BY_JAX}
+    wheels = [x.requirement(cuda) for x in from_pip if x.package(cuda) not in present]
+    return chain(
+        install(symptom, *(x for x in tools if x not in present)), install(symptom, *wheels)
+    )
+
+
+def _compile(symptom: Symptom, cuda: int, from_pip: list[Library], extension: str) -> str:
+    """Compile the extension, telling its build where pip's headers and libraries are."""
+    nvidia, link, settings = symptom.inventory.nvidia_folder, "", []
+    if RUNTIME in from_pip and not symptom.is_before("2.20"):
+        settings.append("NVTE_BUILD_USE_NVIDIA_WHEELS=1")
+    else:
+        headers = [f"{_quote(nvidia)}/*/include"] * bool(from_pip)
+        if symptom.is_before("2.18") and not symptom.is_before("2.17"):  # For cuDNN's frontend.
+            headers.append(_quote(nvidia.parent / "include"))
+        if headers:
+            settings.append(f"CPATH={_with_colons(' '.join(headers))}")
+        if RUNTIME in from_pip:
+            settings.append(f"CUDA_HOME={_quote(pip_folder(symptom, RUNTIME, cuda).parent)}")
+        if NCCL in from_pip:  # The linker wants a name that NCCL's wheel leaves out.
+            nccl = pip_folder(symptom, NCCL, cuda)
+            link = f"ln -sf libnccl.so.2 {_quote(nccl / 'libnccl.so')}"
+            settings += f"LIBRARY_PATH={_quote(nccl)}", f"LD_RUN_PATH={_quote(nccl)}"
+    # Its metadata asks for the core for CUDA 12, and a cached build may be for another JAX or CUDA.
+    command = install(symptom, "--no-build-isolation", "--no-deps", "--no-cache-dir", extension)
+    return chain(link, " \\\n  ".join([*settings, command]))
+
+
+def _load_from_pip(symptom: Symptom, cuda: int, from_pip: list[Library]) -> str:
+    """No release finds all of pip's libraries by itself."""
+    if RUNTIME not in from_pip:
+        return export(symptom, {x: pip_folder(symptom, x, cuda) for x in from_pip})
+    folders = _with_colons('"$CUDA_HOME"/*/lib')
+    return chain(
+        f"export CUDA_HOME={_quote(symptom.inventory.nvidia_folder)}",
+        f'export LD_LIBRARY_PATH="{folders}{_OLD_PATH}"',
+    )
 
 
 def install_amd_build(symptom: Symptom) -> str:
@@ -208,10 +227,17 @@ def export(symptom: Symptom, folders: Mapping[Library, Path]) -> str:
         elif library in (NVRTC, CURAND):  # Before 2.11, the two have no variable of their own.
             is_split = folder.parent.name in ("cuda_nvrtc", "curand")
             homes.setdefault("CUDA_HOME", folder.parents[1] if is_split else folder.parent)
-    settings = [f"{name}={shlex.quote(str(home))}" for name, home in homes.items()]
-    return " ".join([put_first_on_path(folders.values()), *settings]) if folders else ""
+    settings = (f"export {name}={_quote(home)}" for name, home in homes.items())
+    return chain(*map(put_first_on_path, reversed(list(folders.values()))), *settings)
 
 
-def put_first_on_path(folders: Iterable[Path]) -> str:
-    joined = shlex.quote(":".join(map(str, dict.fromkeys(folders))))
-    return f'export LD_LIBRARY_PATH={joined}"${{LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}}"'
+def put_first_on_path(folder: Path) -> str:
+    return f'export LD_LIBRARY_PATH={_quote(folder)}"{_OLD_PATH}"'
+
+
+def _with_colons(patterns: str) -> str:
+    return f"$(ls -d {patterns} | paste -sd:)"
+
+
+def _quote(path: Path) -> str:
+    return shlex.quote(str(path))

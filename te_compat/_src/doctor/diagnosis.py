@@ -24,6 +24,8 @@ def absent(symptom: Symptom) -> Diagnosis:
 
 
 def no_gpu(symptom: Symptom) -> Diagnosis:
+    if symptom.lacks_driver:
+        return Diagnosis("no-gpu", "This machine has no NVIDIA driver.", linking.NEEDS_GPU)
     if os.environ.get("JAX_PLATFORMS") == "cpu":
         return Diagnosis("no-gpu", "JAX_PLATFORMS=cpu hides every GPU.", "unset JAX_PLATFORMS")
     for variable in ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"):
@@ -76,7 +78,8 @@ def _other_jax(symptom: Symptom, match: re.Match[str]) -> Diagnosis:
     if symptom.is_rocm:
         fix = "Install the JAX and the ROCm plugin that AMD names for this build."
     elif symptom.is_before("2.1"):
-        fix = commands.install(symptom, f"{jax}==0.4.35", "flax==0.10.2")
+        nvcc = "nvidia-cuda-nvcc-cu12<12.9"  # With 12.9, importing that JAX raises.
+        fix = commands.install(symptom, f"{jax}==0.4.35", "flax==0.10.2", nvcc)
     elif symptom.is_before("2.3"):
         fix = commands.install(symptom, f"{jax}==0.6.2", "flax==0.10.7")
     else:

@@ -69,6 +69,11 @@ class Inventory:
         return next((name for name, record in self.records.items() if file in record.files), None)
 
     @property
+    def has_driver(self) -> bool:
+        """Whether NVIDIA's driver is there. WSL has its library, but does not tell its version."""
+        return bool(self.driver or self.in_system("libcuda.so.1"))
+
+    @property
     def cores(self) -> list[Path]:
         """TransformerEngine's core library. A working installation has exactly one."""
         return _own_libraries(self.folder, _CORE)
@@ -157,6 +162,7 @@ def _system_folders() -> tuple[Path, ...]:
         *(root / name for root in roots for name in ("lib64", "lib")),
         *Path("/usr/lib").glob("*-linux-gnu"),
         Path("/usr/lib64"),
+        Path("/usr/lib/wsl/lib"),
     ]
     return tuple(dict.fromkeys(filter(os.path.isdir, folders)))
 

@@ -63,6 +63,8 @@ NVIDIA = (
 
 HEADERS = tuple(Library(x, "", "", "", x) for x in ("cuda-nvcc", "cuda-cccl", "nvtx"))
 """The parts of the toolkit of which compiling TransformerEngine's extension needs only headers."""
+BROUGHT_BY_JAX = CUDNN, CUBLAS, RUNTIME, NCCL, HEADERS[0]
+"""Those that the CUDA extra of every supported JAX installs."""
 
 # The driver and ROCm come with the system, so they have no package here.
 DRIVER_FILES = r"cuda|nvidia-ml"

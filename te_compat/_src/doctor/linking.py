@@ -14,7 +14,11 @@ from te_compat._src.doctor.inventory import META
 from te_compat._src.doctor.libraries import CUDNN, CURAND, NVRTC, RUNTIME, Library
 from te_compat._src.doctor.symptom import AMD_CORE, NVIDIA_CORE, Diagnosis, Symptom
 
-NEEDS_GPU = "Run on a machine where nvidia-smi lists a GPU; give a container --gpus all."
+NEEDS_GPU = (
+    "For the kernel, run where nvidia-smi lists a GPU; give a container --gpus all.\n"
+    "Without a GPU, `te-compat run` tests your code on any release of TransformerEngine,\n"
+    'and implementation="xla" needs only JAX.'
+)
 
 
 def missing_file(symptom: Symptom, match: re.Match[str]) -> Diagnosis:
@@ -105,7 +109,7 @@ def _missing_on_system(symptom: Symptom, file: str) -> Diagnosis:
     cause = f"It cannot find {file}" + (f", which is part of {owner}." if is_rocms else ".")
     if copies := symptom.inventory.in_system(file):
         cause += f" There is a copy in {copies[0].parent}, which is not searched."
-        return Diagnosis("missing-library", cause, commands.put_first_on_path([copies[0].parent]))
+        return Diagnosis("missing-library", cause, commands.put_first_on_path(copies[0].parent))
     if other_versions := symptom.inventory.in_system(f"lib{stem}.so.*"):
         cause += f" This machine has another version, {other_versions[0]}."
     if is_rocms:

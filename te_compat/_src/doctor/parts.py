@@ -64,7 +64,7 @@ def _two_builds(symptom: Symptom) -> Diagnosis | None:
         cause += " Those that no distribution owns were left behind by an earlier build."
         return Diagnosis("two-builds", cause, _remove(unowned) or commands.rebuild(symptom))
     fix = commands.install_te(symptom, fresh=True)
-    return Diagnosis("two-builds", cause, f"Delete these files. Then install it again: {fix}")
+    return Diagnosis("two-builds", cause, f"Delete these files. Then install it again:\n{fix}")
 
 
 def _source_build_over_wheels(symptom: Symptom, wheels: dict[str, str]) -> Diagnosis:

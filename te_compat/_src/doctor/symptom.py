@@ -20,7 +20,7 @@ class Diagnosis(NamedTuple):
     id: str
     cause: str
     fix: str
-    """One line for the shell or, where no command can do it, a sentence."""
+    """Steps for the shell, one on a line, or sentences where no command can do it."""
 
 
 @dataclass(frozen=True)
@@ -36,9 +36,18 @@ class Symptom:
     @property
     def is_rocm(self) -> bool:
         """Whether this is an AMD user, even one who has installed NVIDIA's build."""
-        has_amd_jax = bool(self.inventory.named(r"jax-rocm.*-plugin")) and not self.jax_cudas
+        inventory = self.inventory
+        has_rocm_alone = inventory.in_system("libamdhip64.so*") and not inventory.has_driver
+        is_for_amd = (
+            inventory.named(r"jax-rocm.*-plugin") or has_rocm_alone
+        ) and not self.jax_cudas
         needs_hip = re.search(r"lib(amdhip64|hipblaslt|hiprtc|rocblas|roctx64)\.so", self.text)
-        return self.is_amd_build or has_amd_jax or bool(needs_hip)
+        return self.is_amd_build or bool(is_for_amd or needs_hip)
+
+    @property
+    def lacks_driver(self) -> bool:
+        """Whether the machine has neither NVIDIA's driver nor ROCm."""
+        return not (self.inventory.has_driver or self.is_rocm)
 
     @property
     def parts(self) -> dict[str, str]:
