@@ -15,12 +15,13 @@ from te_compat._src.doctor import examine as doctor
 from te_compat._src.doctor import features, inventory, probe, report
 from te_compat._src.te.trials import verdicts
 from tests import checks, gaps
+from tests.doctor.stand_ins import first_about_te
 from tests.environment import current
 from tests.te import planted_faults
 
 LIBRARIES = {"wheel_lib/libtransformer_engine.so": "", "transformer_engine_jax.abi3.so": ""}
 WHOLE = dict.fromkeys(["transformer_engine" + part for part in ("", "_cu13", "_jax")], "2.13.0")
-INSTALL = "--no-build-isolation 'transformer-engine[jax,core-cu13]==2.13.0'"
+INSTALL = "pip install 'transformer-engine[core-cu13]==2.13.0'"
 JAX = "__version__ = '0.6.2'\ndefault_backend = lambda: 'cpu'"
 
 
@@ -54,7 +55,8 @@ def examine(tmp_path):
 
 def test_the_json_is_pinned(examine):
     found = examine(None, "--run", files={}, distributions={})
-    assert [problem.pop("id") for problem in found["problems"]] == ["absent", "no-gpu"]
+    in_order = ["absent", "no-gpu"] if inventory.take().has_driver else ["no-gpu", "absent"]
+    assert [problem.pop("id") for problem in found["problems"]] == in_order
     assert list(found.pop("problems")[0]) == ["cause", "mend", "error", "traceback"]
     assert found == {
         **dict(version=1, ok=False, te_compat=te_compat.__version__, status="absent", jax="0.6.2"),
@@ -101,7 +103,7 @@ def raising(error):
             raising("mismatch"),
             dict(distributions=WHOLE | {"transformer_engine_jax": "2.12.0"}),
             "version-mismatch",
-            "pip install --no-cache-dir " + INSTALL,
+            "--no-cache-dir transformer-engine-jax==2.13.0",
         ),
         ("", dict(files={"libtransformer_engine.so": ""}), "no-extension", INSTALL),
         ("", dict(files={}), "no-core", INSTALL),
@@ -117,10 +119,11 @@ def raising(error):
 )
 def test_a_broken_import_gets_its_cause_its_error_and_its_fix(examine, init, layout, problem, fix):
     found = examine(init, **layout)
-    first = found["problems"][0]
+    first = first_about_te(found)
     assert (found["status"], first["id"]) == ("broken", problem) and fix in first["mend"]
     assert first["error"] in first["traceback"]
-    assert all(first[part] in report.render(found) for part in ("cause", "error", "mend"))
+    lines = [first["cause"], first["error"], *first["mend"].splitlines()]
+    assert all(f" {line}\n" in report.render(found) for line in lines)
 
 
 @pytest.mark.parametrize(
@@ -134,7 +137,7 @@ def test_a_broken_import_gets_its_cause_its_error_and_its_fix(examine, init, lay
 def test_it_survives_an_import_that_does_not_return(examine, ending, options, problem, words):
     no_core = "import os, resource, time\nresource.setrlimit(resource.RLIMIT_CORE, (0, 0))\n"
     found = examine(no_core + f"os.write(1, b'last \\x1b\\xff words')\n{ending}", *options)
-    first = found["problems"][0]
+    first = first_about_te(found)
     assert first["id"] == problem and words in first["error"] and "last" in first["error"]
     assert (found["status"], found["transformer_engine"]) == ("broken", "2.13.0")
     assert "\x1b" not in report.render(found) and found["jax"] == "0.6.2"

@@ -119,6 +119,9 @@ def _problems(
     no_error = Symptom(installed, loaded=tuple(observed.libraries), is_amd_build=is_amd_build)
     # Two steps can fail for one reason. It is reported once, with the first error.
     diagnoses: dict[Diagnosis, Failure | None] = {}
+    sees_no_gpu = observed.gpus == [] and not observed.modelled
+    if sees_no_gpu and no_error.lacks_driver:  # First, since no other fix gives it a kernel.
+        diagnoses[diagnosis.no_gpu(no_error)] = None
     if observed.status == "absent":
         diagnoses[diagnosis.absent(no_error)] = None
     for step, failure in observed.failures.items():
@@ -132,7 +135,7 @@ def _problems(
         elif found.id == "old-cudnn" and observed.modelled:
             found = found._replace(fix="Model a later cuDNN, with `te-compat run --cudnn`.")
         diagnoses.setdefault(found, failure)
-    if observed.gpus == [] and not observed.modelled:
+    if sees_no_gpu:
         diagnoses[diagnosis.no_gpu(no_error)] = None
     if observed.run and not observed.run["passed"]:
         fix = "Do not train on this installation: try another cuDNN or another release."

@@ -96,7 +96,7 @@ def _problem(problem: Problem) -> Iterator[str]:
     yield f"Problem [{problem['id']}]: {problem['cause']}"
     if problem["error"]:
         yield from _rows("  error:", problem["error"].splitlines(), 9)
-    yield from _rows("  fix:", [problem["mend"]], 9)
+    yield from _rows("  fix:", problem["mend"].splitlines(), 9)
 
 
 def _caveat(found: Findings) -> str:
