@@ -47,6 +47,12 @@ if raw_te.has_descriptor():
         ids = direct.ids_of(lengths, 384)
         checks.assert_right(got, *checks.expected(operands, d_output, ids, is_causal=True))
 
+    def test_the_unpacked_kernel_writes_zeros_at_padding_in_both_passes():
+        lengths = np.int32([3, 0])
+        got = direct.both_passes(direct.attend, OPERANDS, lengths, D_OUTPUT, mask="PADDING_MASK")
+        ids = direct.ids_of(lengths[:, None], 8)
+        checks.assert_right(got, *checks.expected(OPERANDS, D_OUTPUT, ids))
+
     def test_spans_that_overlap_or_leave_the_buffer_spoil_every_result():
         run = jax.jit(direct.packed)
         offsets = np.int32([[0, 4, -1], [0, 4, -1]])
@@ -157,7 +163,7 @@ if raw_te.has_descriptor():
             _, pull_back = jax.vjp(lambda operands: run(operands, spans), operands)
             (gradients,) = pull_back(d_output)
         want, _ = checks.expected(OPERANDS, D_OUTPUT, direct.ids_of([[8], [3]], 8))
-        checks.assert_right({"output": run(operands, spans), **gradients}, want, rows=slice(1))
+        checks.assert_right({"output": run(operands, spans), **gradients}, want)
 
     if not current.before("2.19"):
 

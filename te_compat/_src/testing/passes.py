@@ -23,7 +23,7 @@ Array = NDArray[Any]
 Buffers = Mapping[str, Array]
 
 UNWRITTEN = 77.0
-"""What memory holds that the real kernel leaves unwritten. Among the statistics it is +inf."""
+"""Marks what the real kernel leaves unwritten, or what is unknown. In the statistics it is +inf."""
 _CLEARED_STATISTIC = np.frombuffer(b"\xf0" * 4, np.float32)[0]
 """From 2.2 the extension fills the statistics of packed input with this, about -6e29."""
 _BLOCK = 256
@@ -181,7 +181,7 @@ def forward(
         return _spoil(results)
 
     output, stats = _flat(results["output"]), results["softmax_aux"]
-    output.fill(0 if config.packed else UNWRITTEN)
+    output.fill(0)
     for name in results.keys() & {"softmax_aux", "max_logits"}:
         results[name].fill(_CLEARED_STATISTIC if behaviour.clears_stats else np.inf)
     if config.return_max_logit and not config.packed:
@@ -209,15 +209,11 @@ def backward(
     call = _Call(config, behaviour, operands)
     if not call.has_valid_spans():
         return _spoil(results)
-    for result in results.values():
-        result.fill(UNWRITTEN)
+    for name in results.keys() - {"workspace"}:
+        results[name].fill(UNWRITTEN)
     d_query, d_key, d_value = call.split(results["dq"], results["dk"], results["dv"])
-    if config.packed:
-        for gradient in d_query, d_key, d_value:
-            gradient.fill(0)
-    else:  # A row without queries has no block below.
-        for start, length in call.kv_spans:
-            d_key[start : start + length] = d_value[start : start + length] = 0
+    for gradient in d_query, d_key, d_value:
+        gradient.fill(0)
     d_bias = np.zeros(operands["bias"].shape, np.float32)
     d_sinks = np.zeros(config.heads, np.float32)
 
