@@ -83,7 +83,30 @@ CASES = {
     "one token": (dict(q_length=1, kv_length=1), "2.8 90 9.26 runs, 2.10 90 9.26 raises"),
     "heads of 256": (
         dict(qk_dim=256, v_dim=256),
-        "2.5 90 9.26 runs, 2.21 80 9.26 refused, 2.17 100 9.26 refused, 2.18 100 9.26 runs",
+        "2.5 90 9.26 runs, 2.21 80 9.26 refused, 2.17 100 9.26 refused, 2.18 100 9.23 runs, "
+        "2.18 100 9.22 refused, 2.21 100 9.23 runs, 2.10 90 9.17.1 runs",
+    ),
+    "packed heads of 256": (
+        PACKED | dict(qk_dim=256, v_dim=256),
+        "2.10 90 9.15.1 fault, 2.10 90 9.17.1 fault, 2.10 90 9.19 runs, 2.18 100 9.24 refused, "
+        "2.18 100 9.25 runs, 2.21 100 9.25 runs",
+    ),
+    "packed heads of 32 and 144": (PACKED | dict(qk_dim=32, v_dim=144), "2.10 90 9.15.1 fault"),
+    "packed heads of 192 and 128": (
+        PACKED | dict(qk_dim=192, v_dim=128),
+        "2.10 90 9.15.1 runs, 2.21 100 9.26 runs",
+    ),
+    "65,535 rows": (dict(batch=2**16 - 1), "2.21 90 9.29 runs"),
+    "65,536 rows": (dict(batch=2**16), "2.10 90 9.19 fault, 2.21 90 9.29 fault"),
+    "65,024 slots": (PACKED | dict(batch=1016, max_segments=64), "2.21 90 9.29 runs"),
+    "slots that round up to 65,536": (
+        PACKED | dict(batch=1017, max_segments=64),
+        "1.12 90 9.19 runs, 2.21 90 9.29 fault",
+    ),
+    "one query": (
+        dict(q_length=1, mask="PADDING_MASK"),
+        "2.13 100 9.18.1 runs, 2.13 100 9.19 fault, 2.21 103 9.24 fault, 2.21 100 9.24.1 runs, "
+        "2.21 110 9.25 fault, 2.21 100 9.25.1 runs, 2.21 90 9.19 runs, 2.21 120 9.19 runs",
     ),
     "heads of 192 and 128": (
         dict(qk_dim=192, v_dim=128),
@@ -116,9 +139,28 @@ def outcome(config, machine):
     return "runs"
 
 
-@pytest.mark.parametrize(("fields", "rows"), CASES.values(), ids=CASES)
-def test_the_outcome_by_release_gpu_and_cudnn(fields, rows):
+def check(fields, rows):
     for row in rows.split(", "):
         release, gpu, version, want = row.split()
         machine = Machine(Version(release), (*Version(version).release, 0)[:3], int(gpu))
         assert outcome(KernelConfig(**PLAIN | fields), machine) == want, row
+
+
+@pytest.mark.parametrize(("fields", "rows"), CASES.values(), ids=CASES)
+def test_the_outcome_by_release_gpu_and_cudnn(fields, rows):
+    check(fields, rows)
+
+
+@pytest.mark.parametrize(
+    ("fields", "rows"),
+    [
+        ({}, "2.21 80 9.26 runs, 2.21 90 9.26 runs, 2.14 120 9.26 refused, 2.21 120 9.26 refused"),
+        ({}, "2.6 100 9.19 runs, 2.7 100 9.19 raises, 2.11 100 9.19 raises"),
+        ({}, "2.12 100 9.18 refused, 2.12 100 9.18.1 runs"),
+        (BIAS, "2.21 90 9.26 runs, 2.12 100 9.26 refused, 2.21 100 9.26 refused"),
+        (PACKED, "2.21 90 9.26 runs, 2.21 100 9.26 runs, 2.21 80 9.26 refused"),
+    ],
+)
+def test_the_outcome_with_determinism(monkeypatch, fields, rows):
+    monkeypatch.setenv("NVTE_ALLOW_NONDETERMINISTIC_ALGO", "0")
+    check(fields, rows)

@@ -116,6 +116,42 @@ if raw_te.has_descriptor():
         got = direct.both_passes(direct.attend, operands, None, d_output, mask=mask)
         assert [name for name in got if has_nan(got[name])] == ["query"] * is_faulty
 
+    @pytest.mark.parametrize(
+        ("cudnn", "is_faulty"),
+        [((9, 25, 0), False), ((9, 25, 1), True), ((9, 26, 0), True), ((9, 29, 0), False)],
+    )
+    def test_low_logits_give_one_query_nan_key_gradients(machine, cudnn, is_faulty):
+        machine.cudnn = cudnn
+        operands, d_output = with_low_logits(Shape(batch=1, q_length=1, kv_length=128, qk_dim=8))
+        mask = "NO_MASK"
+        if current.release.release[:2] == (2, 9):  # There, one unmasked query has another fault.
+            mask, is_faulty = "PADDING_MASK", False
+        got = direct.both_passes(direct.attend, operands, None, d_output, mask=mask)
+        assert [name for name in got if has_nan(got[name])] == ["key", "value"] * is_faulty
+
+    def test_packed_heads_of_256_train_on_a_late_cudnn_alone(machine):
+        operands, d_output = Shape(batch=2, q_length=8, heads=1, qk_dim=256).draw()
+        got = direct.both_passes(direct.packed, operands, SPANS, d_output)
+        ids = direct.ids_of(SPANS[0], 8)
+        checks.assert_right(got, *checks.expected(operands, d_output, ids, is_causal=True))
+        machine.cudnn = 9, 15, 1
+        assert (jax.jit(lambda: direct.packed(operands, SPANS))() == got["output"]).all()
+        with pytest.raises((KernelFault, RuntimeError), match=r"size over 128|2.17's backward"):
+            direct.both_passes(direct.packed, operands, SPANS, d_output)
+
+    def test_65536_rows_have_a_forward_pass_and_no_backward_pass():
+        x = jax.ShapeDtypeStruct((2**16, 128, 1, 8), jnp.bfloat16)
+        operands = dict(query=x, key=x, value=x)
+        assert "te_fused_attn_forward" in jax.jit(direct.attend).lower(operands).as_text()
+        with pytest.raises(KernelFault, match="room for 65536 documents"):
+            jax.jit(checks.both_passes(direct.attend)).lower(operands, None, x)
+
+    def test_one_query_on_blackwell_raises_in_the_forward_pass(machine):
+        machine.compute_capability, machine.cudnn = 100, (9, 19, 0)
+        operands, _ = Shape(batch=1, q_length=1, kv_length=128, qk_dim=8).draw()
+        with pytest.raises(KernelFault, match="a single query"):
+            jax.jit(direct.attend).lower(operands)
+
     def test_the_gradient_of_a_shared_bias_is_written_from_2_13():
         shape = Shape(batch=2, q_length=128, qk_dim=8, extras={"bias": (1, 1, 128, 128)})
         operands, d_output = shape.draw()
@@ -164,6 +200,13 @@ if raw_te.has_descriptor():
             (gradients,) = pull_back(d_output)
         want, _ = checks.expected(OPERANDS, D_OUTPUT, direct.ids_of([[8], [3]], 8))
         checks.assert_right({"output": run(operands, spans), **gradients}, want)
+
+    if not current.before("2.20"):
+
+        def test_the_gate_gives_its_reason():
+            operands, _ = Shape(batch=2, q_length=8, qk_dim=12).draw()
+            with pytest.raises(ValueError, match="no kernel has these head sizes"):
+                jax.jit(direct.attend).lower(operands)
 
     if not current.before("2.19"):
 

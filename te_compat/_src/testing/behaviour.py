@@ -45,5 +45,5 @@ def of(config: KernelConfig, machine: Machine) -> Behaviour:
         is_short_kernel=gate.choose(config, machine)[0] == gate.SHORT,
         has_negative_unused_slots=config.packed and machine.cudnn < (9, 3),
         spoils_query_gradient=can_overflow and config.kv_length % 128 == 64,
-        spoils_key_gradients=can_overflow and is_decoding and machine.cudnn >= (9, 26),
+        spoils_key_gradients=can_overflow and is_decoding and (9, 25, 1) <= machine.cudnn < (9, 27),
     )

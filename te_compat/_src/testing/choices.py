@@ -11,7 +11,7 @@ RELEASES: tuple[str, ...] = tuple(BY_VERSION)
 """The version of every known release, oldest first."""
 
 ROCM_GPU = "gfx942"
-_GPUS = ("sm80", "sm86", "sm89", "sm90", "sm100", "sm103", "sm120", "sm121", ROCM_GPU)
+_GPUS = ("sm80", "sm86", "sm89", "sm90", "sm100", "sm103", "sm110", "sm120", "sm121", ROCM_GPU)
 _CARDS = {"a100": "sm80", "h100": "sm90", "h200": "sm90", "b200": "sm100"}
 
 

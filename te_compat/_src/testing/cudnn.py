@@ -45,7 +45,7 @@ def forward_rules(config: KernelConfig, machine: Machine) -> Iterator[Rule]:
             version < (9, 10, 2) and (has_extras or not has_right_bound),
             "a window with bias, dropout or no right bound needs cuDNN 9.10.2",
         )
-    if _is_decoding(config, machine):
+    if is_decoding(config, machine):
         yield (
             machine.since("2.4") and has_right_bound and version <= (9, 9, 0),
             "a single causal query needs cuDNN 9.10",
@@ -57,7 +57,7 @@ def backward_rules(config: KernelConfig, machine: Machine) -> Iterator[Rule]:
     gpu, version = machine.compute_capability, machine.cudnn
     sizes = config.qk_dim, config.v_dim
     yield (
-        machine.since("2.9") and _is_decoding(config, machine) and config.kv_length == 1,
+        machine.since("2.9") and is_decoding(config, machine) and config.kv_length == 1,
         "the backward pass needs more than one query or key",
     )
     yield not (
@@ -71,6 +71,13 @@ def backward_rules(config: KernelConfig, machine: Machine) -> Iterator[Rule]:
         and (config.padding or config.q_length % 64 > 0 or config.kv_length % 64 > 0),
         "before cuDNN 9.5, the gradient of a bias needs multiples of 64 tokens and no padding",
     )
+    yield (
+        is_deterministic()
+        and gpu // 10 == 10
+        and machine.since("2.7")
+        and not machine.since("2.12"),
+        "deterministic training on Blackwell needs TransformerEngine 2.12",
+    )
     if config.packed and gpu // 10 in (8, 12):
         yield (
             version < (9, 18, 1) or config.has_stats_by_token(machine),
@@ -79,7 +86,7 @@ def backward_rules(config: KernelConfig, machine: Machine) -> Iterator[Rule]:
         yield is_deterministic(), "the packed backward pass on this GPU is never deterministic"
 
 
-def _is_decoding(config: KernelConfig, machine: Machine) -> bool:
+def is_decoding(config: KernelConfig, machine: Machine) -> bool:
     """Whether cuDNN sees one query. With statistics by token it sees a padded token count."""
     return config.q_length == 1 and not config.has_stats_by_token(machine)
 

@@ -1,4 +1,4 @@
-"""Calls that the real library accepts, and on which it can corrupt memory or give wrong numbers.
+"""Calls that the real library accepts, and on which it can crash or give wrong numbers.
 
 What a GPU then returns cannot be reproduced, so the model stops with an error instead. All of these
 are known when the call is compiled. Faults that depend on the values are in `passes`.
@@ -14,7 +14,7 @@ from te_compat.errors import TECompatError
 
 
 class KernelFault(TECompatError):
-    """On a GPU, this call could corrupt memory or give wrong numbers without an error."""
+    """On a GPU, this call could crash, corrupt memory or give wrong numbers."""
 
 
 def check(
@@ -29,7 +29,7 @@ def check(
     ]
     for is_present, fault in faults:
         if is_present:
-            raise KernelFault(f"On a GPU this call can go wrong silently ({machine}): {fault}.")
+            raise KernelFault(f"On a GPU this call can go wrong ({machine}): {fault}.")
 
 
 def _library_faults(config: KernelConfig, machine: Machine, backend: str) -> Iterator[cudnn.Rule]:
@@ -40,6 +40,16 @@ def _library_faults(config: KernelConfig, machine: Machine, backend: str) -> Ite
     yield (
         cudnn.has_faulty_window(config, machine),
         "a window over more than 1,024 keys is faulty in cuDNN 9.14.0. Use a later cuDNN",
+    )
+    # Reported with few key heads. The exact condition is not known, so PyTorch refuses them all.
+    # https://github.com/pytorch/pytorch/issues/193893
+    yield (
+        cudnn.is_decoding(config, machine)
+        and machine.compute_capability // 10 in (10, 11)
+        and (9, 19) <= machine.cudnn <= (9, 25, 0)
+        and machine.cudnn != (9, 24, 1),
+        "a single query gets a wrong output on this GPU with cuDNN 9.19 to 9.25.0. Use cuDNN "
+        "9.24.1, or 9.25.1 or later",
     )
     if not config.packed:
         return
@@ -81,6 +91,23 @@ def _backward_faults(config: KernelConfig, machine: Machine) -> Iterator[cudnn.R
         cudnn.has_faulty_head_sizes(config, machine),
         f"the backward pass is faulty for head sizes {config.qk_dim} and {config.v_dim} on sm90. "
         "Pad them to one size",
+    )
+    sizes = config.qk_dim, config.v_dim
+    yield (
+        config.packed
+        and machine.compute_capability == 90
+        and machine.cudnn < (9, 18)
+        and max(sizes) > 128
+        and sizes != (192, 128),
+        "on sm90, packed heads of a size over 128 get wrong gradients before cuDNN 9.18. Use a "
+        "later cuDNN, or an unpacked layout",
+    )
+    # Where it keeps statistics by token, the library rounds the slots up to a multiple of 512.
+    most = 2**16 - (512 if config.has_stats_by_token(machine) else 1)
+    yield (
+        config.slots > most,
+        f"the backward pass has room for {config.slots} documents, and fails at run time with "
+        f"more than {most}. Use a smaller batch on each device, or a lower max_segments_per_seq",
     )
     # Reported through PyTorch, even for one document, and the core library is the same.
     # https://github.com/NVIDIA/TransformerEngine/issues/3333
