@@ -187,6 +187,24 @@ def machine():
 
 
 @pytest.fixture
+def gfx942(machine, monkeypatch):
+    """The modelled machine as ``--te-gpu=gfx942`` makes it, for one test."""
+    from te_compat._src.testing import native
+    from tests.environment import current
+
+    backends = native.module.NVTE_Fused_Attn_Backend
+    if not machine.is_rocm:
+        machine.become_gfx942()
+        for name in "NVTE_CK", "NVTE_AOTriton":
+            monkeypatch.setattr(backends, name, backends.NVTE_F16_arbitrary_seqlen, raising=False)
+    monkeypatch.setattr(current, "backend", "rocm")
+    monkeypatch.setattr(current, "cudnn", None)
+    te_compat.detect.cache_clear()
+    yield
+    te_compat.detect.cache_clear()
+
+
+@pytest.fixture
 def record_outcome(implementation, record_property, caplog):
     """Notes a feature for the support table, after its test has passed or met a refusal."""
     from tests import gaps

@@ -90,7 +90,11 @@ if raw_te.has_descriptor():
         # Whether -1 passes for padding differs from release to release.
         assert wrong - {"padded with -1", "0 and -1"} == WRONG - {"0 and -1"}
 
-    if not current.before("2.10") and not gaps.gaps_of("te", "backward"):
+    if (
+        current.backend == "nvidia"
+        and not current.before("2.10")
+        and not gaps.gaps_of("te", "backward")
+    ):
 
         @raw_te.uses_own_axis_names
         def test_the_raw_sink_gradient_is_short_by_the_factor_exp_of_the_sink():

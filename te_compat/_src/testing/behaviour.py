@@ -24,6 +24,9 @@ class Behaviour:
     """The older kernel for short rows, which saves the weights and not their log-sum-exp."""
     has_negative_unused_slots: bool
     """Unused slots hold -1 and are cut off, because cuDNN cannot skip them."""
+    loses_sinks: bool
+    """The backward pass reads the sinks as zeros. The extension always reserves a place for the
+    bias, which the library takes for the sinks if there is no bias."""
     spoils_query_gradient: bool
     spoils_key_gradients: bool
     """These gradients become NaN if all logits of a query are very low."""
@@ -44,6 +47,7 @@ def of(config: KernelConfig, machine: Machine) -> Behaviour:
         clears_stats=config.packed and machine.since("2.2"),
         is_short_kernel=gate.choose(config, machine)[0] == gate.SHORT,
         has_negative_unused_slots=config.packed and machine.cudnn < (9, 3),
+        loses_sinks=not (config.has_bias or machine.is_rocm),
         spoils_query_gradient=can_overflow and config.kv_length % 128 == 64,
         spoils_key_gradients=can_overflow and is_decoding and (9, 25, 1) <= machine.cudnn < (9, 27),
     )

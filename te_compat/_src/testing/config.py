@@ -6,6 +6,9 @@ from typing import Any
 
 from te_compat._src.testing.hardware import Machine
 
+Rule = tuple[bool, str]
+"""Whether the call breaks the rule, and the rule in words."""
+
 
 @dataclass(frozen=True)
 class KernelConfig:
@@ -67,16 +70,21 @@ class KernelConfig:
     def aligns_bottom_right(self, machine: Machine) -> bool:
         """The library turns a square bottom-right mask into a top-left one.
 
-        Before 2.2 it does so even with padding, where the two differ.
+        Before 2.2 it does so even with padding, where the two differ. AMD's library never does.
         """
+        if machine.is_rocm:
+            return self.bottom_right
         is_square = self.q_length == self.kv_length
         return self.bottom_right and (not is_square or (self.padding and machine.since("2.2")))
 
     def right_bound(self, machine: Machine) -> int:
         """How many later keys a query sees, or -1 for all.
 
-        The window's right bound reaches cuDNN from 2.12, and then overrides a causal mask.
+        The window's right bound reaches cuDNN from 2.12, and then overrides a causal mask. On
+        ROCm a causal mask overrides it, and it counts only beside a left bound.
         """
+        if machine.is_rocm:
+            return 0 if self.causal else self.right if self.left >= 0 else -1
         if self.right >= 0 and machine.since("2.12") and machine.cudnn >= (9, 6):
             return self.right
         return 0 if self.causal else -1
@@ -91,6 +99,8 @@ class KernelConfig:
     def has_bias_gradient(self, machine: Machine) -> bool:
         """Whether the backward pass writes the gradient of the bias."""
         shape = self.bias_batch, self.bias_heads
+        if machine.is_rocm:
+            return self.has_bias
         if machine.since("2.13"):
             return self.has_bias and (*shape, self.q_length) != (1, 1, 1)
         return self.has_bias and shape == (1, self.heads)

@@ -7,11 +7,8 @@ cudnn-frontend of its day, so some rules start at a release.
 
 from collections.abc import Iterator
 
-from te_compat._src.testing.config import KernelConfig, is_deterministic
+from te_compat._src.testing.config import KernelConfig, Rule, is_deterministic
 from te_compat._src.testing.hardware import Machine
-
-Rule = tuple[bool, str]
-"""Whether the call breaks the rule, and the rule in words."""
 
 
 def forward_rules(config: KernelConfig, machine: Machine) -> Iterator[Rule]:

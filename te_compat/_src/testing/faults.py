@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from te_compat._src.testing import cudnn, gate
-from te_compat._src.testing.config import KernelConfig
+from te_compat._src.testing.config import KernelConfig, Rule
 from te_compat._src.testing.hardware import Machine
 from te_compat.errors import TECompatError
 
@@ -23,7 +23,7 @@ def check(
     """Raise `KernelFault` for a faulty call. `buffers` has the shape and dtype of each buffer."""
     backend, _ = gate.choose(config, machine)
     faults = [
-        *_library_faults(config, machine, backend),
+        *(() if machine.is_rocm else _library_faults(config, machine, backend)),
         *(_backward_faults(config, machine) if backward and backend == gate.GENERAL else ()),
         *_buffer_faults(config, machine, buffers, backend),
     ]
@@ -32,7 +32,7 @@ def check(
             raise KernelFault(f"On a GPU this call can go wrong ({machine}): {fault}.")
 
 
-def _library_faults(config: KernelConfig, machine: Machine, backend: str) -> Iterator[cudnn.Rule]:
+def _library_faults(config: KernelConfig, machine: Machine, backend: str) -> Iterator[Rule]:
     yield (
         cudnn.is_faulty_release(machine) and backend == gate.GENERAL,
         "attention is faulty in cuDNN 9.10.0 and 9.10.1. Use cuDNN 9.10.2 or later",
@@ -74,7 +74,7 @@ def _library_faults(config: KernelConfig, machine: Machine, backend: str) -> Ite
     )
 
 
-def _backward_faults(config: KernelConfig, machine: Machine) -> Iterator[cudnn.Rule]:
+def _backward_faults(config: KernelConfig, machine: Machine) -> Iterator[Rule]:
     # cudnn-frontend adds a padding mask of its own here. Its lengths lie in host memory, which has
     # been freed when a CUDA graph replays the call.
     # https://github.com/NVIDIA/TransformerEngine/pull/2344
@@ -132,7 +132,7 @@ def _backward_faults(config: KernelConfig, machine: Machine) -> Iterator[cudnn.R
 
 def _buffer_faults(
     config: KernelConfig, machine: Machine, buffers: Mapping[str, Any], backend: str
-) -> Iterator[cudnn.Rule]:
+) -> Iterator[Rule]:
     """The library takes bare pointers, and trusts that each buffer has the size that it expects."""
     expected = {name: ("uint32", size) for name, size in (("seed", 2), ("rng_state", 4))}
     if config.padding:
@@ -141,7 +141,7 @@ def _buffer_faults(
         expected |= dict.fromkeys(("q_seq_offsets", "k_seq_offsets"), ("int32", config.slots + 1))
     if config.has_sinks:
         expected["softmax_offset"] = "float32", config.heads
-    if backend == gate.GENERAL:
+    if backend != gate.SHORT:
         rows = config.batch if config.has_stats_by_token(machine) else config.slots
         expected["softmax_aux"] = "float32", rows * config.heads * config.q_length
     for name, (dtype, size) in expected.items():

@@ -7,8 +7,8 @@ function has rules of its own. From 2.20 it asks cuDNN, whose rules are in `cudn
 
 from collections.abc import Iterator
 
-from te_compat._src.testing import cudnn
-from te_compat._src.testing.config import KernelConfig, is_deterministic
+from te_compat._src.testing import cudnn, rocm
+from te_compat._src.testing.config import KernelConfig, Rule, is_deterministic
 from te_compat._src.testing.hardware import Machine
 
 GENERAL, SHORT, NONE = "F16_arbitrary_seqlen", "F16_max512_seqlen", "No_Backend"
@@ -16,13 +16,15 @@ GENERAL, SHORT, NONE = "F16_arbitrary_seqlen", "F16_max512_seqlen", "No_Backend"
 
 def choose(config: KernelConfig, machine: Machine) -> tuple[str, str]:
     """The backend's name, and for `NONE` the reason."""
+    if machine.is_rocm:
+        return rocm.choose(config, machine)
     reason = next((reason for refuses, reason in _rules(config, machine) if refuses), None)
     if reason is None:
         return GENERAL, ""
     return (SHORT, "") if _has_short_kernel(config, machine) else (NONE, reason)
 
 
-def _rules(config: KernelConfig, machine: Machine) -> Iterator[cudnn.Rule]:
+def _rules(config: KernelConfig, machine: Machine) -> Iterator[Rule]:
     gpu, version = machine.compute_capability, machine.cudnn
     yield config.dtype not in ("float16", "bfloat16"), "the dtype must be float16 or bfloat16"
     yield gpu < 80, "fused attention needs sm80 or later"

@@ -12,6 +12,11 @@ class Machine:
     release: Version | None = None
     cudnn: tuple[int, ...] = (9, 26, 0)
     compute_capability: int = 90
+    is_rocm: bool = False
+
+    def become_gfx942(self) -> None:
+        """AMD's Python reports this cuDNN, so that no test of the version stands in its way."""
+        self.cudnn, self.compute_capability, self.is_rocm = (99, 0, 0), 94, True
 
     def since(self, release: str) -> bool:
         """Whether the modelled release is this one or a later one."""
@@ -19,6 +24,8 @@ class Machine:
         return self.release >= Version(release)
 
     def __str__(self) -> str:
+        if self.is_rocm:
+            return f"modelled TransformerEngine {self.release}, gfx942"
         cudnn = ".".join(map(str, self.cudnn))
         return (
             f"modelled TransformerEngine {self.release}, cuDNN {cudnn}, sm{self.compute_capability}"

@@ -142,10 +142,11 @@ def activate(setup: Setup) -> None:
         tally.start()
         detect.cache_clear()
     current = setup
-    major, minor, patch = map(int, setup.cudnn.split("."))
-    native.machine.cudnn = major, minor, patch
-    # The model knows only NVIDIA's limits, so it takes Hopper's for an AMD GPU.
-    native.machine.compute_capability = 90 if setup.is_rocm else int(setup.gpu.removeprefix("sm"))
+    if setup.is_rocm:
+        native.machine.become_gfx942()
+    else:
+        native.machine.cudnn = tuple(map(int, setup.cudnn.split(".")))
+        native.machine.compute_capability = int(setup.gpu.removeprefix("sm"))
 
     if misc := sys.modules.get(f"{_PACKAGE}.jax.cpp_extensions.misc"):
         misc.get_cudnn_version.cache_clear()

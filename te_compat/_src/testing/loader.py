@@ -18,7 +18,7 @@ def install(release: str, folder: str, rocm: bool) -> None:
     """Prepare the import of the release that lies in `folder`. Imports neither it nor JAX."""
     native.machine.release = Version(release)
     if rocm:
-        native.module.NVTE_Fused_Attn_Backend.NVTE_CK = object()
+        native.use_rocm_backends(is_amds_python=False)
     os.environ["NVTE_PROJECT_BUILDING"] = "1"  # The wheel then skips loading its core library.
     sys.modules["transformer_engine_jax"] = native.module
     sys.modules["transformer_engine.transformer_engine_jax"] = native.module

@@ -5,11 +5,11 @@ import functools
 import types
 from typing import Any, NoReturn
 
-from te_compat._src.testing import cudnn, gate, queries
+from te_compat._src.testing import cudnn, gate, queries, rocm
 from te_compat._src.testing.hardware import Machine
 from te_compat.errors import UnsupportedError
 
-__all__ = ["Machine", "machine", "module", "not_modelled"]
+__all__ = ["Machine", "machine", "module", "not_modelled", "use_rocm_backends"]
 
 machine = Machine()
 
@@ -50,6 +50,11 @@ class _Module(types.ModuleType):
 module: Any = _Module("transformer_engine_jax")
 module.te_compat_modelled = True  # How `te_compat.detect()` tells the model from a real build.
 
+
+def _add_enum(name: str, members: str) -> None:
+    setattr(module, name, enum.Enum(name, [f"NVTE_{member}" for member in members.split()]))
+
+
 for _name, _members in {
     "NVTE_Bias_Type": "NO_BIAS PRE_SCALE_BIAS POST_SCALE_BIAS",
     "NVTE_Mask_Type": "NO_MASK PADDING_MASK CAUSAL_MASK PADDING_CAUSAL_MASK "
@@ -60,7 +65,7 @@ for _name, _members in {
     "NVTE_Softmax_Type": "VANILLA_SOFTMAX OFF_BY_ONE_SOFTMAX LEARNABLE_SOFTMAX",
     "NVTE_Fused_Attn_Backend": "No_Backend F16_max512_seqlen F16_arbitrary_seqlen FP8",
 }.items():
-    setattr(module, _name, enum.Enum(_name, [f"NVTE_{member}" for member in _members.split()]))
+    _add_enum(_name, _members)
 
 DType = enum.IntEnum(
     "DType",
@@ -70,9 +75,18 @@ DType = enum.IntEnum(
 module.DType = DType
 
 
+def use_rocm_backends(*, is_amds_python: bool) -> None:
+    """NVIDIA's Python knows only its own backends, so there AMD's are names for its general one."""
+    if is_amds_python:
+        _add_enum("NVTE_Fused_Attn_Backend", "No_Backend AOTriton CK")
+    else:
+        backends = module.NVTE_Fused_Attn_Backend
+        backends.NVTE_AOTriton = backends.NVTE_CK = backends.NVTE_F16_arbitrary_seqlen
+
+
 def _backend(*arguments: Any) -> Any:
     name, reason = gate.choose(queries.read_backend_query(arguments), machine)
-    backend = module.NVTE_Fused_Attn_Backend[f"NVTE_{name}"]
+    backend = getattr(module.NVTE_Fused_Attn_Backend, f"NVTE_{name}")
     return (backend, reason) if len(arguments) == 1 else backend  # The reason came with 2.20.
 
 
@@ -98,8 +112,9 @@ def _workspace(*arguments: Any, backward: bool) -> tuple[tuple[int], Any]:
         rules.append((is_2_17 and machine.cudnn < (9, 22), "2.17's backward pass needs cuDNN 9.22"))
     for refuses, reason in rules:
         if refuses:
-            raise RuntimeError(f"cuDNN cannot plan this call ({machine}): {reason}.")
-    return (1,), module.DType.kByte
+            raise RuntimeError(f"the library cannot plan this call ({machine}): {reason}.")
+    size = rocm.backward_workspace(config) if backward and backend == rocm.CK else 1
+    return (size,), module.DType.kByte
 
 
 module.registrations = dict

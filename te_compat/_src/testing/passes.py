@@ -261,9 +261,7 @@ def _block_gradients(
         d_logits, part = d_products / np.float32(config.scale), call.bias_of(d_bias, block)
         part += d_logits.sum(axis=0) if len(part) == 1 else d_logits
     if config.has_sinks:
-        # The extension always reserves a place for the bias, which the library takes for the sinks
-        # if there is no bias. On the GPU that empty buffer reads as zeros.
-        sinks = call.sinks() if config.has_bias else 0
+        sinks = 0 if call.behaviour.loses_sinks else call.sinks()
         d_sinks -= (np.exp(sinks - lse) * delta).sum(axis=(1, 2))
 
     d_query = d_products @ call.load(call.key, block.keys)

@@ -1,0 +1,43 @@
+"""te_compat over the model of AMD's gate. No AMD kernel runs here."""
+
+import numpy as np
+import pytest
+
+from te_compat import detect, testing
+from tests import checks
+from tests.checks import Shape
+from tests.environment import current
+
+pytestmark = [pytest.mark.te, pytest.mark.modelled, pytest.mark.usefixtures("gfx942")]
+
+SHAPE = Shape(batch=1, q_length=256, heads=2, qk_dim=16)
+IDS = np.int32([[1] * 200 + [2] * 50 + [0] * 6])
+
+
+def check(ids, **options):
+    """Returns the kernel calls."""
+    operands, d_output = SHAPE.draw()
+    with testing.kernel_calls() as calls:
+        got = checks.prepared("te", operands, ids, d_output, **options)(operands, ids, d_output)
+    segments = SHAPE.unpacked_ids() if ids is None else ids
+    checks.assert_right(got, *checks.expected(operands, d_output, segments, **options))
+    return calls
+
+
+@pytest.mark.smoke
+def test_causal_attention_runs_on_every_version():
+    assert detect().backend == "rocm"
+    assert {call.mask for call in check(None, is_causal=True)} == {"CAUSAL_MASK"}
+
+
+if not current.before("1.12"):
+
+    @pytest.mark.parametrize("ids", [None, IDS], ids=["unpacked", "packed"])
+    @pytest.mark.parametrize("window", [(64, None), (300, 16)], ids=str)
+    def test_a_window_for_which_the_gate_raises_takes_another_route(ids, window):
+        """A bound that hides no key is no bound, so the second window is one-sided too."""
+        check(ids, local_window_size=window)
+
+    def test_a_two_sided_window_stays_on_the_packed_kernel():
+        calls = check(IDS, local_window_size=(64, 16), max_segments_per_seq=2)
+        assert calls and all(call.packed for call in calls)
