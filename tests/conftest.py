@@ -4,10 +4,10 @@ import functools
 import gc
 import importlib
 import os
+import shutil
 import sys
 import tempfile
 import warnings
-from importlib import metadata
 from pathlib import Path
 
 import hypothesis
@@ -16,6 +16,7 @@ from packaging.version import Version
 
 import te_compat
 from te_compat import testing
+from te_compat._src.testing import choices, installation
 
 # The oracle's products are small, and BLAS threads that wait for a busy core make them far slower.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
@@ -39,6 +40,17 @@ _KERNELS_FOR_MARKER = {
     "ranks": ("real",),
 }
 _MODULE_FOR_MARKER = {"nnx": "flax.nnx", "xdist": "xdist"}
+# A test has one of these markers too if it has one of these names, or uses such a fixture.
+_NAMES_FOR_MARKER = {
+    "nvidia": {
+        *("machine", "a100", "stand_in"),
+        "test_a_contender_is_timed_only_if_it_is_right",
+        "test_detect_starts_no_backend",
+        "test_over_the_model_the_command_says_so",
+        "test_the_python_wheel_without_its_libraries_is_broken",
+    },
+    "wheel": {"stand_in", "test_the_data_is_that_of_this_wheel", "test_the_real_meta_wheel_alone"},
+}
 
 
 def pytest_addoption(parser):
@@ -76,6 +88,8 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     from tests import environment, results
 
+    config.addinivalue_line("markers", "nvidia: is about NVIDIA's GPUs or libraries")
+    config.addinivalue_line("markers", "wheel: is about a published wheel, and not a checkout")
     kernel, release = config.getoption("--kernel"), None
     if kernel == "auto" and (config.getoption("--te") or os.getenv("TE_COMPAT_MODELLED")):
         kernel = "modelled"
@@ -105,18 +119,31 @@ def pytest_configure(config):
 def _install_model(config):
     """Returns the release that is modelled, whatever version it is made to report."""
     testing.install()  # --te may have done so. Otherwise the wheel on PYTHONPATH is taken.
-    wheel = metadata.distribution("transformer-engine")
+    setup = installation.current
+    folder, version = setup.folder, config.getoption("--reported-version")
+    if setup.is_users_folder:
+        if version:
+            raise pytest.UsageError("--reported-version needs a release, not a folder")
+        # A copy, for the processes that tests start: they would write bytecode beside the source.
+        folder = _folder_with_metadata(config, setup.release)
+        package, libraries = "transformer_engine", shutil.ignore_patterns("*.so*")
+        shutil.copytree(Path(setup.folder, package), Path(folder, package), ignore=libraries)
     # Tests that start a process choose for themselves whether it gets the model.
     del os.environ["TE_COMPAT_MODELLED"]
-    os.environ["PYTHONPATH"] += f"{os.pathsep}{wheel.locate_file('')}"
-    if version := config.getoption("--reported-version"):
+    os.environ["PYTHONPATH"] += f"{os.pathsep}{folder}"
+    if version:
         # TransformerEngine reads its version from the first metadata on the path.
-        scratch = tempfile.TemporaryDirectory()
-        config.add_cleanup(scratch.cleanup)
-        (folder := Path(scratch.name, f"transformer_engine-{version}.dist-info")).mkdir()
-        (folder / "METADATA").write_text(f"Name: transformer-engine\nVersion: {version}\n")
-        sys.path.insert(0, scratch.name)
-    return Version(wheel.version)
+        sys.path.insert(0, _folder_with_metadata(config, version))
+    release = Version(setup.release)
+    return Version(choices.nearest(setup.release)) if release.is_prerelease else release
+
+
+def _folder_with_metadata(config, version):
+    scratch = tempfile.TemporaryDirectory()
+    config.add_cleanup(scratch.cleanup)
+    (folder := Path(scratch.name, f"transformer_engine-{version}.dist-info")).mkdir()
+    (folder / "METADATA").write_text(f"Name: transformer-engine\nVersion: {version}\n")
+    return scratch.name
 
 
 @functools.cache
@@ -135,17 +162,42 @@ def _can_run(marker):
 
     if marker == "benchmarks":
         return Version(current.jax) >= Version("0.11")
+    if marker == "nvidia":
+        return current.backend != "rocm"
+    if marker == "wheel":
+        return not (installation.current and installation.current.is_users_folder)
     if marker in _MODULE_FOR_MARKER:
         return _imports(_MODULE_FOR_MARKER[marker])
     return current.kernel in _KERNELS_FOR_MARKER.get(marker, [current.kernel])
 
 
 def pytest_collection_modifyitems(config, items):
+    from tests import gaps
+    from tests.environment import current
+
     def can_run(item):
-        return all(_can_run(marker.name) for marker in item.iter_markers())
+        markers = {marker.name for marker in item.iter_markers()}
+        if "gfx942" not in (own := {item.name, *item.fixturenames}):
+            markers |= {marker for marker, names in _NAMES_FOR_MARKER.items() if names & own}
+        return all(map(_can_run, markers))
 
     config.hook.pytest_deselected(items=[item for item in items if not can_run(item)])
     items[:] = filter(can_run, items)
+    for item in items:
+        if current.is_amds_1_11 and item.name in gaps.FAIL_ON_AMD_1_11:
+            item.add_marker(pytest.mark.xfail(reason=gaps.AMD_1_11))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    from tests import gaps
+
+    try:
+        return (yield)
+    except te_compat.UnsupportedError as error:
+        if gaps.is_in_amds_gap(error):
+            pytest.xfail(gaps.AMD_1_11)
+        raise
 
 
 def pytest_collection_finish():
@@ -157,7 +209,7 @@ def pytest_collection_finish():
 def pytest_terminal_summary(terminalreporter):
     from tests.environment import current
 
-    markers = *_KERNELS_FOR_MARKER, *_MODULE_FOR_MARKER, "benchmarks"
+    markers = *_KERNELS_FOR_MARKER, *_MODULE_FOR_MARKER, *_NAMES_FOR_MARKER, "benchmarks"
     left_out = [name for name in markers if not _can_run(name)]
     terminalreporter.write_line(f"Ran on {current}. Not run here: tests marked {left_out}.")
 

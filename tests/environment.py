@@ -23,6 +23,11 @@ class Environment:
     def before(self, release):
         return Version(self.release.base_version) < Version(release)
 
+    @property
+    def is_amds_1_11(self):
+        """Its kernels take whole rows alone: no padding, packed input, bias or window."""
+        return self.backend == "rocm" and self.before("1.12")
+
     def __str__(self):
         if self.kernel == "none":
             return f"jax {self.jax} without TransformerEngine"

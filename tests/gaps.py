@@ -66,6 +66,23 @@ GAPS = (
     ),
 )
 
+AMD_1_11 = "AMD's 1.11 has no padding, packed input, bias or window, so no mask can be built"
+"""Most tests lie in this gap, so there a refusal of the whole call counts as an expected failure.
+tests/te/test_rocm.py has the calls that must work."""
+
+FAIL_ON_AMD_1_11 = (
+    "test_a_tuple_takes_the_first_implementation_that_serves",
+    "test_a_working_release_passes_and_says_which_features_it_has",
+    "test_the_largest_logit_follows_the_output[te]",
+    "test_what_no_kernel_has",
+)
+"""These tests lie in that gap too, but catch its refusal and then fail in another way."""
+
+
+def is_in_amds_gap(error):
+    is_refusal = isinstance(error, UnsupportedError) and error.feature == "fused attention"
+    return is_refusal and current.is_amds_1_11
+
 
 def gaps_of(implementation, uses):
     if implementation != "te":
@@ -83,6 +100,8 @@ def refusal(implementation, uses, call):
         return None
     with pytest.raises(UnsupportedError) as raised:
         call()
+    if is_in_amds_gap(raised.value):
+        raise raised.value
     named = [gap for gap in gaps if gap.message in raised.value.feature]
     assert named, f"refused for another reason than {gaps}: {raised.value}"
     return named[0]

@@ -1,9 +1,11 @@
 """te_compat over the model of AMD's gate. No AMD kernel runs here."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
-from te_compat import detect, testing
+from te_compat import UnsupportedError, detect, testing
 from tests import checks
 from tests.checks import Shape
 from tests.environment import current
@@ -14,12 +16,16 @@ SHAPE = Shape(batch=1, q_length=256, heads=2, qk_dim=16)
 IDS = np.int32([[1] * 200 + [2] * 50 + [0] * 6])
 
 
-def check(ids, **options):
+def check(ids, shape=SHAPE, **options):
     """Returns the kernel calls."""
-    operands, d_output = SHAPE.draw()
+    operands, d_output = shape.draw()
+    try:
+        program = checks.prepared("te", operands, ids, d_output, **options)
+    except UnsupportedError as error:  # On AMD's 1.11 it would count as an expected failure.
+        pytest.fail(str(error))
     with testing.kernel_calls() as calls:
-        got = checks.prepared("te", operands, ids, d_output, **options)(operands, ids, d_output)
-    segments = SHAPE.unpacked_ids() if ids is None else ids
+        got = program(operands, ids, d_output)
+    segments = shape.unpacked_ids() if ids is None else ids
     checks.assert_right(got, *checks.expected(operands, d_output, segments, **options))
     return calls
 
@@ -28,6 +34,15 @@ def check(ids, **options):
 def test_causal_attention_runs_on_every_version():
     assert detect().backend == "rocm"
     assert {call.mask for call in check(None, is_causal=True)} == {"CAUSAL_MASK"}
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [dict(kv_heads=1), dict(kv_length=100), dict(v_dim=32), dict(extras={"sinks": (2,)})],
+    ids=["GQA", "cross", "unequal-head-sizes", "sinks"],
+)
+def test_whole_rows_run_on_every_version(fields):
+    check(None, replace(SHAPE, **fields))
 
 
 if not current.before("1.12"):

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.environment import current
 from tests.testing.stand_ins import MISFIT, NEW, OLD
 
 START = "import subprocess, sys; from te_compat import testing\n"
@@ -87,3 +88,16 @@ print(*get_cudnn_version())
 """
     done = python("-c", START + code)
     assert done.stdout.split() == ["1", "True", "9", "19", "0"], done.stderr
+
+
+@pytest.mark.te
+@pytest.mark.modelled
+def test_from_2_20_a_release_does_not_load_with_cudnn_before_9_12(python):
+    is_refused = not current.before("2.20")
+    done = python("-m", "te_compat", "run", "--cudnn", "9.11", "-c", "")
+    assert done.returncode == 2 * is_refused, done.stderr
+    assert ("requires cuDNN 9.12.0 or later" in done.stderr) == is_refused
+    assert "pip install" not in done.stderr
+    code = "testing.install(cudnn='9.12'); import transformer_engine.jax; print('loaded')\n"
+    done = python("-c", f"{START}{code}testing.install(cudnn='9.11')")
+    assert done.stdout == "loaded\n" and ("requires cuDNN" in done.stderr) == is_refused

@@ -102,6 +102,7 @@ if raw_te.has_descriptor():
         assert not any(map(has_nan, got.values()))
         assert not got["output"][:, 5].any() and not got["query"][:, 5].any()
 
+    @pytest.mark.nvidia
     @pytest.mark.parametrize(
         ("keys", "mask", "is_faulty"),
         [
@@ -139,6 +140,7 @@ if raw_te.has_descriptor():
         with pytest.raises((KernelFault, RuntimeError), match=r"size over 128|2.17's backward"):
             direct.both_passes(direct.packed, operands, SPANS, d_output)
 
+    @pytest.mark.nvidia
     def test_65536_rows_have_a_forward_pass_and_no_backward_pass():
         x = jax.ShapeDtypeStruct((2**16, 128, 1, 8), jnp.bfloat16)
         operands = dict(query=x, key=x, value=x)
@@ -152,6 +154,7 @@ if raw_te.has_descriptor():
         with pytest.raises(KernelFault, match="a single query"):
             jax.jit(direct.attend).lower(operands)
 
+    @pytest.mark.nvidia
     def test_the_gradient_of_a_shared_bias_is_written_from_2_13():
         shape = Shape(batch=2, q_length=128, qk_dim=8, extras={"bias": (1, 1, 128, 128)})
         operands, d_output = shape.draw()
@@ -161,6 +164,7 @@ if raw_te.has_descriptor():
             assert (got.pop("bias") == 77).all()
         checks.assert_right(got, want)
 
+    @pytest.mark.nvidia
     def test_the_older_short_kernel_takes_a_bias_beside_padding():
         shape = Shape(batch=1, q_length=64, heads=2, extras={"bias": (1, 2, 64, 64)})
         operands, d_output = shape.draw()
@@ -203,6 +207,7 @@ if raw_te.has_descriptor():
 
     if not current.before("2.20"):
 
+        @pytest.mark.nvidia
         def test_the_gate_gives_its_reason():
             operands, _ = Shape(batch=2, q_length=8, qk_dim=12).draw()
             with pytest.raises(ValueError, match="no kernel has these head sizes"):
@@ -210,6 +215,7 @@ if raw_te.has_descriptor():
 
     if not current.before("2.19"):
 
+        @pytest.mark.nvidia
         @pytest.mark.parametrize("is_packed", [False, True])
         def test_the_largest_logit(is_packed):
             function, spans = (direct.packed, SPANS) if is_packed else (direct.attend, None)

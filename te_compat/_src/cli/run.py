@@ -5,10 +5,13 @@ import os
 import shutil
 import sys
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from te_compat._src.cli import output
 from te_compat.errors import ArgumentError
+
+if TYPE_CHECKING:
+    from te_compat._src.testing.choices import Source
 
 _INTERRUPTED = 130
 
@@ -30,8 +33,8 @@ def add_to(commands: Any) -> None:
         "--te",
         action="append",
         metavar="RELEASES",
-        help="2.13, a list such as 2.11,2.14, a range such as 2.10-2.13 or 2.10-, or all "
-        "(default: the one that is installed)",
+        help="2.13, a list such as 2.11,2.14, a range such as 2.10-2.13 or 2.10-, all, or the "
+        "path of a checkout (default: the one that is installed)",
     )
     run.add_argument("--gpu", help="the GPU to model, such as sm80 (default: sm90)")
     run.add_argument("--cudnn", metavar="VERSION", help="the cuDNN to model (default: 9.26)")
@@ -70,7 +73,7 @@ def _run(arguments: argparse.Namespace) -> int:
 
     command = _command(arguments.program)
     machine = installation.read_machine(arguments.gpu, arguments.cudnn)
-    releases = choices.releases(",".join(arguments.te)) if arguments.te else []
+    releases = choices.sources(arguments.te) if arguments.te else []
     try:
         if len(releases) > 1:
             return _run_each(releases, machine, command)
@@ -90,7 +93,7 @@ class _Row(NamedTuple):
     note: str = ""
 
 
-def _run_each(releases: list[str], machine: dict[str, str], command: list[str]) -> int:
+def _run_each(releases: list["Source"], machine: dict[str, str], command: list[str]) -> int:
     from te_compat._src.testing import dependencies
 
     dependencies.check_installed()
@@ -99,7 +102,7 @@ def _run_each(releases: list[str], machine: dict[str, str], command: list[str]) 
         try:
             rows.append(_run_one(release, machine, command, f"[{number}/{len(releases)}]"))
         except KeyboardInterrupt:
-            rows += [_Row(rest, "interrupted") for rest in releases[number - 1 :]]
+            rows += [_Row(str(rest), "interrupted") for rest in releases[number - 1 :]]
             break
     output.show(_table(rows))
     results = {row.result for row in rows}
@@ -108,19 +111,22 @@ def _run_each(releases: list[str], machine: dict[str, str], command: list[str]) 
     return 1 if "FAILED" in results else 0 if results == {"passed"} else 2
 
 
-def _run_one(release: str, machine: dict[str, str], command: list[str], progress: str) -> _Row:
+def _run_one(source: "Source", machine: dict[str, str], command: list[str], progress: str) -> _Row:
     from te_compat._src.testing import running
     from te_compat._src.testing.errors import MisfitError, SetupError
     from te_compat._src.testing.releases import BY_VERSION
 
+    release = str(source)
     try:
-        setup = running.set_up(release, machine)
+        setup = running.set_up(source, machine)
         _say(f"{progress} {setup}")
         outcome = running.run(command, setup)
     except SetupError as error:
         _say(f"{progress} {error}.")
-        needs = " ".join(["needs", *BY_VERSION[release].stack.requirements])
-        note = needs if isinstance(error, MisfitError) else str(error).split(". ")[0]
+        note = str(error).split(". ")[0]
+        if isinstance(error, MisfitError):
+            version = source if isinstance(source, str) else source.version
+            note = " ".join(["needs", *BY_VERSION[version].stack.requirements])
         return _Row(release, "not run", note=note)
     if outcome.was_interrupted:
         raise KeyboardInterrupt

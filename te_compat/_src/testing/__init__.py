@@ -1,6 +1,7 @@
 """Runs a TransformerEngine release's own Python on a CPU.
 
-`installation` is the way in. It fetches a release (`fetch`), checks that it can run here
-(`dependencies`), and has `loader` replace its native parts with a model. Everything above the
-native parts is the wheel as published. `running` and `pytest_options` do this for a whole program.
+`installation` is the way in. It fetches a release (`fetch`) or takes the user's own (`folders`),
+checks that it can run here (`dependencies`), and has `loader` replace its native parts with a
+model. Everything above the native parts is the wheel as published. `running` and `pytest_options`
+do this for a whole program.
 """

@@ -1,9 +1,12 @@
-"""Reading the releases, the GPU and the cuDNN that a user asks for."""
+"""Reading the releases or folders, the GPU and the cuDNN that a user asks for."""
 
+import contextlib
+import os
 import re
 
 from packaging.version import InvalidVersion, Version
 
+from te_compat._src.testing import folders
 from te_compat._src.testing.releases import BY_VERSION
 from te_compat.errors import ArgumentError, ArgumentTypeError
 
@@ -13,6 +16,38 @@ RELEASES: tuple[str, ...] = tuple(BY_VERSION)
 ROCM_GPU = "gfx942"
 _GPUS = ("sm80", "sm86", "sm89", "sm90", "sm100", "sm103", "sm110", "sm120", "sm121", ROCM_GPU)
 _CARDS = {"a100": "sm80", "h100": "sm90", "h200": "sm90", "b200": "sm100"}
+
+Source = str | folders.Folder
+"""The version of a release to fetch, or a folder of the user's."""
+
+
+def source(given: str | Version | os.PathLike[str]) -> Source:
+    if isinstance(given, os.PathLike) or (isinstance(given, str) and _is_path(given)):
+        return folders.read(given)
+    return release(given)
+
+
+def sources(texts: list[str]) -> list[Source]:
+    """What some lists with commas name: the releases, oldest first, and then the folders."""
+    items = [x for text in texts for x in ([text] if os.path.isdir(text) else text.split(","))]
+    found = dict.fromkeys(folders.read(item.strip()) for item in items if _is_path(item))
+    others = ",".join(item for item in items if item and not _is_path(item))
+    return [*(releases(others) if others or not found else ()), *found]
+
+
+def _is_path(text: str) -> bool:
+    """A name such as ``2.13`` is a release even beside such a folder, which is ``./2.13``."""
+    if os.sep in text or text in (os.curdir, os.pardir, "~"):
+        return True
+    with contextlib.suppress(ArgumentError):
+        releases(text)
+        return False
+    return os.path.exists(text)
+
+
+def nearest(version: str) -> str:
+    """The last release up to `version`. For a development build, that is the one before it."""
+    return [known for known in RELEASES if Version(known) <= Version(version)][-1]
 
 
 def release(text: str | Version) -> str:
@@ -51,11 +86,13 @@ def _matching(given: str | Version) -> list[str]:
     try:
         version = Version(text)
     except InvalidVersion:
-        raise ArgumentError(f"{given!r} is not a version. Write one such as 2.13") from None
+        raise ArgumentError(
+            f"{given!r} is not a version. Write one such as 2.13, or the path of a checkout"
+        ) from None
     if version.is_prerelease or version.local:
         raise ArgumentError(
             f"{text} is a development or source build, which cannot be fetched. "
-            f"Name a release instead, such as {version.base_version}"
+            f"Name its folder instead, or a release such as {version.base_version}"
         )
     size = max(len(version.release), 2)
     found = [

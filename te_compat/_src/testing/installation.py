@@ -7,9 +7,10 @@ import os
 import sys
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 from te_compat._src.te.detect import detect
-from te_compat._src.testing import choices, dependencies, loader, native, tally
+from te_compat._src.testing import choices, dependencies, folders, loader, native, tally
 from te_compat._src.testing.errors import SetupError
 from te_compat._src.testing.fetch import fetch
 
@@ -24,13 +25,20 @@ class Setup:
 
     release: str
     folder: str
-    """The entry of `sys.path` that holds its Python."""
+    """The folder that holds its package."""
+    is_users_folder: bool = False
+    """The user named the folder. It stays off `sys.path`, and nothing is written to it."""
     gpu: str = "sm90"
     cudnn: str = "9.26.0"
 
     def __str__(self) -> str:
         machine = self.gpu if self.is_rocm else f"{self.gpu}, cuDNN {self.cudnn}"
-        return f"TransformerEngine {self.release} over the modelled kernel ({machine})"
+        name = f"{self.release} in {self.folder}" if self.is_users_folder else self.release
+        return f"TransformerEngine {name} over the modelled kernel ({machine})"
+
+    @property
+    def source(self) -> choices.Source:
+        return folders.Folder(self.folder, self.release) if self.is_users_folder else self.release
 
     @property
     def is_rocm(self) -> bool:
@@ -51,7 +59,10 @@ current: Setup | None = None
 
 
 def install(
-    release: str | None = None, *, gpu: str | None = None, cudnn: str | None = None
+    release: str | os.PathLike[str] | None = None,
+    *,
+    gpu: str | None = None,
+    cudnn: str | None = None,
 ) -> None:
     """Run a TransformerEngine release's own Python on the CPU, over a model of its kernel.
 
@@ -60,18 +71,21 @@ def install(
     then on ``implementation=None`` means ``"te"``. A later call may change `gpu` and `cudnn`.
 
     Args:
-        release: A version such as ``"2.13"``, which is fetched unless the cache has it. None means
-            the one that is importable, and never uses the network.
+        release: A version such as ``"2.13"``, which is fetched unless the cache has it. Or the path
+            of a checkout or another folder that holds TransformerEngine. None means the one that
+            is importable. Only a version uses the network.
         gpu: The architecture to model, such as ``"sm80"``. The default is ``"sm90"``, unless an
             earlier call or ``te-compat run`` chose another.
         cudnn: The version of cuDNN to model. The default is ``"9.26"``, with the same exception.
+            It has no effect on AMD's ``"gfx942"``.
 
     Raises:
-        ArgumentError: The release, GPU or version of cuDNN is unknown.
+        ArgumentError: The release, GPU or version of cuDNN is unknown, or the folder is not one
+            of TransformerEngine.
         TECompatError: The release cannot be fetched, the installed packages cannot run it, or
             this process has another TransformerEngine already.
     """
-    named = None if release is None else choices.release(release)
+    named = None if release is None else choices.source(release)
     machine = read_machine(gpu, cudnn)
     if current is None and _PACKAGE in sys.modules:
         raise SetupError(
@@ -84,10 +98,10 @@ def install(
             "CPU. Call te_compat.testing.install before JAX first computes, or set "
             "JAX_PLATFORMS=cpu"
         )
-    if current and named not in (None, current.release):
+    if current and named not in (None, current.source):
         raise SetupError(
-            f"this process already runs TransformerEngine {current.release}, and cannot change to "
-            f"{named}. `te-compat run --te {current.release},{named}` gives each its own process"
+            f"this process already runs TransformerEngine {current.source}, and cannot change to "
+            f"{named}. `te-compat run --te {current.source},{named}` gives each its own process"
         )
     setup = dataclasses.replace(current or prepare(named), **machine)
     if current and setup.is_rocm != current.is_rocm:
@@ -105,18 +119,25 @@ def _has_jax_started_an_accelerator() -> bool:
     return bool(bridge and bridge.backends_are_initialized() and bridge.default_backend() != "cpu")
 
 
-def read_machine(gpu: str | None, cudnn: str | None) -> dict[str, str]:
+def read_machine(gpu: str | None, cudnn: str | None) -> dict[str, Any]:
     """The fields of a `Setup` that these arguments choose."""
     fields = {} if gpu is None else {"gpu": choices.gpu(gpu)}
     return fields if cudnn is None else fields | {"cudnn": choices.cudnn(cudnn)}
 
 
-def prepare(release: str | None) -> Setup:
-    """Check that a known release, or the importable one, can run here, and get it onto the disk."""
+def prepare(source: choices.Source | None) -> Setup:
+    """Check that `source`, or the importable release, can run here, and get it onto the disk."""
     dependencies.check_installed()
-    if release:
-        dependencies.check_fit(release)
-        return Setup(release, str(fetch(release)))
+    if isinstance(source, str):
+        dependencies.check_fit(source)
+        return Setup(source, str(fetch(source)))
+    setup = Setup(source.version, source.path, is_users_folder=True) if source else _importable()
+    if setup.release in choices.RELEASES:
+        dependencies.check_fit(setup.release)
+    return setup
+
+
+def _importable() -> Setup:
     spec = importlib.util.find_spec(_PACKAGE)
     found = next(iter(metadata.distributions(name=_PACKAGE)), None)
     if not (spec and spec.origin and found):
@@ -124,8 +145,6 @@ def prepare(release: str | None) -> Setup:
             "no TransformerEngine is installed. Name a release to fetch, such as "
             f'install("{choices.RELEASES[-1]}") or --te {choices.RELEASES[-1]}'
         )
-    if found.version in choices.RELEASES:
-        dependencies.check_fit(found.version)
     return Setup(found.version, str(Path(spec.origin).parents[1]))
 
 
@@ -133,12 +152,17 @@ def activate(setup: Setup) -> None:
     """Apply `setup` to this process. Imports neither JAX nor TransformerEngine."""
     global current
     # On every call, because pytest-xdist replaces a worker's path after the worker has started.
-    if setup.folder not in sys.path:
+    if setup.folder not in sys.path and not setup.is_users_folder:
         sys.path.insert(0, setup.folder)
     if setup == current:
         return
     if current is None:
-        loader.install(setup.release, setup.folder, setup.is_rocm)
+        loader.install(
+            setup.release,
+            setup.folder,
+            is_rocm=setup.is_rocm,
+            is_users_folder=setup.is_users_folder,
+        )
         tally.start()
         detect.cache_clear()
     current = setup
@@ -153,3 +177,4 @@ def activate(setup: Setup) -> None:
     if jax := sys.modules.get("jax"):
         jax.config.update("jax_platforms", "cpu")
         jax.clear_caches()  # What was traced so far chose its kernels for another machine.
+    loader.check_cudnn()

@@ -28,7 +28,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add(
         "--te",
         metavar="RELEASE",
-        help="run this TransformerEngine release, such as 2.13, on the CPU over a modelled kernel",
+        help="run this TransformerEngine release, such as 2.13, on the CPU over a modelled kernel. "
+        "For a checkout, write --te=PATH",
     )
     add("--te-gpu", metavar="GPU", help="the GPU to model (default: sm90)")
     add("--te-cudnn", metavar="VERSION", help="the cuDNN to model (default: 9.26)")
@@ -42,12 +43,13 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 @pytest.hookimpl(tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     """A conftest.py may import TransformerEngine, so the model is installed before those load."""
-    _install(early_config.known_args_namespace)
+    _install(early_config, early_config.known_args_namespace)
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_configure(config: pytest.Config) -> None:
-    _install(config.option)  # For when a conftest.py loaded this plugin, too late for the above.
+    # For when a conftest.py loaded this plugin, too late for the above.
+    _install(config, config.option)
     is_worker = hasattr(config, "workerinput")
     if config.option.te_require_packed and not (is_worker or config.option.collectonly):
         from te_compat._src.testing import tally
@@ -57,22 +59,34 @@ def pytest_configure(config: pytest.Config) -> None:
         config.pluginmanager.register(_PackedCheck(stack.enter_context(tally.keeping())))
 
 
-def _install(options: argparse.Namespace) -> None:
+def _install(config: pytest.Config, options: argparse.Namespace) -> None:
     chosen = [getattr(options, name, None) for name in ("te", "te_gpu", "te_cudnn")]
     if chosen == [None] * 3:
         return
-    from te_compat._src.testing import choices, installation
+    from te_compat._src.testing import choices, folders, installation
 
     text, gpu, cudnn = chosen
     try:
-        release, *others = [None] if text is None else choices.releases(text)
+        source, *others = [None] if text is None else choices.sources([text])
         if others:
             raise pytest.UsageError(
                 f"--te takes one release. For several, use: te-compat run --te {text} -m pytest"
             )
-        installation.install(release, gpu=gpu, cudnn=cudnn)
+        if isinstance(source, folders.Folder) and _has_lost_its_root(config):
+            raise pytest.UsageError(
+                f"pytest took {text} for a folder of tests when it looked for its settings. "
+                f"Write --te={text}"
+            )
+        installation.install(None if source is None else str(source), gpu=gpu, cudnn=cudnn)
     except TECompatError as error:
         raise pytest.UsageError(f"{error}.") from error
+
+
+def _has_lost_its_root(config: pytest.Config) -> bool:
+    """pytest chooses its root before it knows our options, from every word that is a path."""
+    here, root = config.invocation_params.dir, config.rootpath
+    is_usual = root == here or (config.inipath is not None and root in here.parents)
+    return "--te" in config.invocation_params.args and not is_usual
 
 
 def _setup() -> object:

@@ -7,10 +7,9 @@ import signal
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from te_compat._src.testing import dependencies, tally
-from te_compat._src.testing.choices import RELEASES
+from te_compat._src.testing import choices, dependencies, tally
 from te_compat._src.testing.errors import SetupError
 from te_compat._src.testing.installation import Setup, prepare
 
@@ -24,13 +23,13 @@ class Outcome(NamedTuple):
     was_interrupted: bool
 
 
-def set_up(release: str | None, machine: dict[str, str]) -> Setup:
+def set_up(source: choices.Source | None, machine: dict[str, Any]) -> Setup:
     """Fetch the release, and raise unless it imports here.
 
     The import is tried beforehand because many programs catch its failure and go on without
     TransformerEngine, which must not count as a pass.
     """
-    setup = dataclasses.replace(prepare(release), **machine)
+    setup = dataclasses.replace(prepare(source), **machine)
     done = subprocess.run(
         [sys.executable, "-W", "ignore", "-c", _IMPORT],
         env=os.environ | setup.variables(),
@@ -40,7 +39,9 @@ def set_up(release: str | None, machine: dict[str, str]) -> Setup:
     )
     if done.returncode:
         cause = done.stderr.strip().rpartition("\n")[2] or f"exit status {done.returncode}"
-        if setup.release in RELEASES:
+        if "requires cuDNN" in cause:
+            raise SetupError(f"{cause.partition(': ')[2].rstrip('.')}. Give --cudnn a later one")
+        if setup.source in choices.RELEASES:
             raise dependencies.misfit(setup.release, cause)
         raise SetupError(f"{setup} does not import: {cause}")
     return setup
