@@ -13,7 +13,16 @@ import nox
 
 sys.path.insert(0, str(Path(__file__).parent))
 
-from matrix import ROOT, coverage, environments, maxtext, mutations, new_releases, real_kernel
+from matrix import (
+    ROOT,
+    checkout,
+    coverage,
+    environments,
+    maxtext,
+    mutations,
+    new_releases,
+    real_kernel,
+)
 from te_compat._src.testing.releases import (
     BUILDS,
     BY_VERSION,
@@ -195,6 +204,13 @@ def build(session, record):
     arguments += ["-m", "te and smoke and not modelled"]
     arguments += recording(session.posargs, "builds", record.name)
     pytest(session, BY_VERSION[record.behaves_as].stack, *arguments)
+
+
+@nox.session(name="checkout")
+def from_a_checkout(session):
+    """The suite over a TransformerEngine checkout: nox -s checkout -- PATH [PYTEST ARGUMENTS]."""
+    stack, arguments = checkout.plan(session)
+    pytest(session, stack, *arguments)
 
 
 @nox.session(venv_backend="uv")

@@ -68,6 +68,7 @@ def pytest_addoption(parser):
         help="make the modelled release call itself this, as a development build would",
     )
     parser.addoption("--results", type=Path, help="write this run's support record to a JSON file")
+    parser.addoption("--commit", help="for a record of the real kernel, outside a git checkout")
     parser.addoption(
         "--represented-by",
         metavar="RELEASE",
@@ -212,6 +213,19 @@ def pytest_terminal_summary(terminalreporter):
     markers = *_KERNELS_FOR_MARKER, *_MODULE_FOR_MARKER, *_NAMES_FOR_MARKER, "benchmarks"
     left_out = [name for name in markers if not _can_run(name)]
     terminalreporter.write_line(f"Ran on {current}. Not run here: tests marked {left_out}.")
+
+
+@pytest.fixture(autouse=True)
+def _no_trial_fails():
+    """A failure is a false alarm or an unknown fault, which a way round it would hide.
+
+    The tests of trials keep their verdicts apart.
+    """
+    from te_compat._src.te.trials.verdicts import known
+
+    yield
+    failed = {str(kind): known.pop((at, kind)) for (at, kind), x in list(known.items()) if any(x)}
+    assert not failed
 
 
 @pytest.fixture(params=["xla", pytest.param("te", marks=pytest.mark.te)])

@@ -15,7 +15,6 @@ from te_compat._src import fallback
 from te_compat._src.te import bindings, plan
 from tests import checks
 from tests.checks import Shape
-from tests.environment import current
 from tests.meshes import modern_context
 
 SMALL = Shape(batch=2, q_length=24, heads=2, qk_dim=16, extras={"sinks": (2,)})
@@ -64,8 +63,6 @@ def test_a_named_implementation_is_taken_at_its_word(monkeypatch):
 @pytest.mark.te
 @pytest.mark.usefixtures("a100")
 def test_packed_rows_of_8192_tokens_on_an_a100():
-    if current.backend == "rocm":
-        pytest.skip("an A100 is NVIDIA's")
     x = jax.ShapeDtypeStruct((2, 8192, 32, 128), jnp.bfloat16)
     passes = checks.both_passes(checks.attention(None, is_causal=True, max_segments_per_seq=32))
     ids = jax.ShapeDtypeStruct((2, 8192), jnp.int32)

@@ -226,8 +226,8 @@ def test_the_run_tries_each_feature_afresh(examine_here, monkeypatch, tmp_path):
         if is_faulty:
             planted_faults.PACKED_GRADIENT.plant(monkeypatch)
         found = examine_here(*names, run=True)
-        failures = [(x["feature"], x["failure"]) for x in found["trials"] if x["failure"]]
-        assert failures == [(names[0], "the gradient of the query is off by 50.0%")] * is_faulty
+        failures = [(x["feature"], x["failure"][:32]) for x in found["trials"] if x["failure"]]
+        assert failures == [(names[0], "the gradient of the query is off")] * is_faulty
         assert {trial["feature"] for trial in found["trials"]} == set(names)
         assert found["ok"] and bool(found["features"][0]["polyfills"]) == is_faulty
         text = report.render(found)

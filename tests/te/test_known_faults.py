@@ -5,11 +5,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from te_compat import UnsupportedError, detect, fused_attention, testing
-from te_compat._src.te import loading, plan
+from te_compat import UnsupportedError, fused_attention, testing
 from tests import checks, gaps
 from tests.checks import Shape
 from tests.environment import current
+from tests.te import planted_faults
 
 pytestmark = pytest.mark.te
 
@@ -178,17 +178,48 @@ def test_packed_heads_of_72_take_linear_memory():
 
 
 @pytest.mark.modelled
+def test_unpacked_padding_is_zero_whatever_the_kernel_leaves_there(monkeypatch):
+    forward, backward = (
+        planted_faults.spoiling(name, lambda x: np.where(x == 0, 3, x)) for name in ("output", "dk")
+    )
+    planted_faults.Fault(lambda config: True, forward, backward).plant(monkeypatch)
+    lengths = np.int32([9, 24])
+    check(SMALL, None, query_seq_lengths=lengths, key_value_seq_lengths=lengths)
+
+
+@pytest.mark.modelled
 @pytest.mark.thorough
-def test_the_faults_of_ck(monkeypatch, request, caplog):
-    """NVIDIA's Python under ROCm's flag. The faults are those that CK's source shows."""
-    monkeypatch.setattr("transformer_engine.common.te_rocm_build", True, raising=False)
-    monkeypatch.setattr(loading.module("cpp_extensions.misc"), "get_cudnn_version", None)
-    for cache in detect, plan._plan_on:
-        cache.cache_clear()
-        request.addfinalizer(cache.cache_clear)
+@pytest.mark.usefixtures("gfx942")
+def test_the_faults_of_ck(caplog):
+    """The faults are those that CK's source shows."""
     caplog.set_level("INFO", "te_compat")
     trace(SMALL, backward=False, sinks=np.zeros(2))
     query, key = (np.zeros((2, length, 2, 16), "float16") for length in (8, 16))
-    jax.eval_shape(lambda: fused_attention(query, key, key, local_window_size=2))
+    jax.eval_shape(
+        lambda: fused_attention(query, key, key, local_window_size=2, implementation="te")
+    )
     assert "log-sum-exp, because" in caplog.messages[0] and "on ROCm" in caplog.messages[0]
     assert "dense mask as the bias, because" in caplog.messages[1]
+
+
+@pytest.mark.modelled
+@pytest.mark.thorough
+@pytest.mark.usefixtures("gfx942")
+def test_ck_gets_no_call_whose_scratch_memory_is_quadratic(monkeypatch):
+    shape, ids = Shape(2, 8192, heads=32, qk_dim=128), jax.ShapeDtypeStruct((2, 8192), jnp.int32)
+    trace(shape, ids)
+    monkeypatch.setenv("NVTE_CK_IS_V3_ATOMIC_FP32", "0")
+    trace(shape, ids, max_segments_per_seq=16)
+    with pytest.raises(UnsupportedError, match=r"(?s)ATOMIC_FP32=0.*Pass max_segments_per_seq"):
+        trace(shape, ids)
+
+
+@pytest.mark.modelled
+@pytest.mark.thorough
+@pytest.mark.usefixtures("gfx942")
+@pytest.mark.parametrize("name", ["NVTE_FUSED_ATTN", "NVTE_FUSED_ATTN_CK"])
+def test_a_refusal_names_the_variable_that_turns_amds_kernel_off(monkeypatch, name):
+    trace(SMALL, IDS)
+    monkeypatch.setenv(name, "0")
+    with pytest.raises(UnsupportedError, match=f"ruled out by {name}=0: unset"):
+        trace(SMALL, IDS)

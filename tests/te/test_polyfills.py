@@ -11,9 +11,11 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from te_compat import UnsupportedError, segment_descriptor
+from te_compat._src.te import bindings, plan
 from te_compat.flax import DotProductAttention
 from tests import checks
 from tests.checks import Shape
+from tests.environment import current
 
 pytestmark = pytest.mark.te
 
@@ -141,3 +143,18 @@ def test_polyfills_compose_with_sharding_vmap_and_remat(a100, extras):
 
     got = run(attend, operands | {"query": query}, ids, d_output)
     checks.assert_right(got, *checks.expected(operands, d_output, ids, **options))
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("window", [(20, None), (None, 9)], ids=str)
+def test_a_window_is_closed_for_a_gate_that_takes_no_open_one(monkeypatch, request, route, window):
+    """AMD's is such a gate. On a real kernel, the route runs on the GPU at hand."""
+    gate = bindings.ask_gate
+    monkeypatch.setattr(bindings, "ask_gate", lambda x: "" if -1 in (x.window or ()) else gate(x))
+    plan._plan_on.cache_clear()
+    request.addfinalizer(plan._plan_on.cache_clear)
+    operands, d_output = SHAPE.draw()
+    ids = checks.random_ids(np.random.default_rng(0), SHAPE, 4)
+    got = run(checks.attention("te", local_window_size=window), operands, ids, d_output)
+    checks.assert_right(got, *checks.expected(operands, d_output, ids, local_window_size=window))
+    assert ("a bound on both sides" in route()) != current.before("2.12")

@@ -51,7 +51,10 @@ if not current.before("1.12"):
     @pytest.mark.parametrize("window", [(64, None), (300, 16)], ids=str)
     def test_a_window_for_which_the_gate_raises_takes_another_route(ids, window):
         """A bound that hides no key is no bound, so the second window is one-sided too."""
-        check(ids, local_window_size=window)
+        calls = check(
+            ids, local_window_size=window, max_segments_per_seq=None if ids is None else 2
+        )
+        assert {call.packed for call in calls} == {ids is not None}
 
     def test_a_two_sided_window_stays_on_the_packed_kernel():
         calls = check(IDS, local_window_size=(64, 16), max_segments_per_seq=2)

@@ -101,7 +101,7 @@ CASES = {
     "65,024 slots": (PACKED | dict(batch=1016, max_segments=64), "2.21 90 9.29 runs"),
     "slots that round up to 65,536": (
         PACKED | dict(batch=1017, max_segments=64),
-        "1.12 90 9.19 runs, 2.21 90 9.29 fault",
+        "2.12 90 9.19 runs, 2.13 90 9.19 fault",
     ),
     "one query": (
         dict(q_length=1, mask="PADDING_MASK"),

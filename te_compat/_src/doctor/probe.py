@@ -8,7 +8,6 @@ import math
 import pickle
 import re
 import traceback
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -95,9 +94,7 @@ def observe(steps: Sequence[str]) -> Iterator[Observations]:
         observed.step = step
         yield observed
         try:
-            with warnings.catch_warnings():  # The report lists these faults itself.
-                warnings.filterwarnings("ignore", "te_compat cannot avoid a known fault")
-                yield from _STEPS[step](observed) or ()
+            yield from _STEPS[step](observed) or ()
         except Exception as error:
             observed.failures[step] = Failure.of(error)
         observed.libraries = _loaded_libraries()

@@ -6,7 +6,7 @@ from te_compat._src.doctor.findings import Findings, Problem
 from te_compat._src.text import printable
 
 _WIDTH = 24
-_HANDLING = {"avoided": "avoids", "refused": "refuses", "warned": "warns"}
+_HANDLING = {"avoided": "avoids", "refused": "refuses"}
 _STATUS = {"ok": "imports", "broken": "does not import"}
 
 

@@ -166,15 +166,35 @@ def backward(call: KernelCall, arrays: BackwardInputs) -> Gradients:
 
 def packed_lse_shape(call: KernelCall) -> tuple[int, ...]:
     """The shape that the release declares for the log-sum-exp of one packed row."""
+    plain = replace(call, has_sinks=False)
+    with neutral_context():
+        return jax.eval_shape(partial(forward, plain), _one_packed_row(call, 2)).lse.shape
+
+
+def packed_scratch(call: KernelCall) -> int:
+    """The bytes of scratch memory that the backward kernel asks for, for one packed row."""
+    plain = replace(call, has_sinks=False)
+    owner = loading.module("cpp_extensions.attention").FusedAttnBwdPrimitive
+
+    def both_passes(inputs: Inputs) -> Gradients:
+        outputs = forward(plain, inputs)
+        return backward(plain, BackwardInputs(inputs, outputs, outputs.output))
+
+    with neutral_context():
+        program = jax.make_jaxpr(both_passes)(_one_packed_row(call, call.kernel_slots))
+        (kernel,) = (x for x in program.eqns if x.primitive.name.startswith(owner.name))
+        *_, scratch = owner.abstract(*(x.aval for x in kernel.invars), **kernel.params)
+    return int(scratch.size * scratch.dtype.itemsize)
+
+
+def _one_packed_row(call: KernelCall, slots: int) -> Inputs:
     shape: Any = jax.ShapeDtypeStruct
-    inputs = Inputs(
+    return Inputs(
         shape((1, call.q_length, call.heads, call.qk_dim), call.dtype),
         shape((1, call.kv_length, call.kv_heads, call.qk_dim), call.dtype),
         shape((1, call.kv_length, call.kv_heads, call.v_dim), call.dtype),
-        spans=Spans(*[shape((1, 2), jnp.int32)] * 4),
+        spans=Spans(*[shape((1, slots), jnp.int32)] * 4),
     )
-    with neutral_context():
-        return jax.eval_shape(partial(forward, replace(call, has_sinks=False)), inputs).lse.shape
 
 
 def unused_words(shape: tuple[int, ...]) -> jax.Array:

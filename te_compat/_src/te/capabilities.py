@@ -1,6 +1,7 @@
 """What this machine is, and what its kernel can do beyond what the gate says."""
 
 import os
+from dataclasses import replace
 from typing import NamedTuple
 
 from te_compat._src.te import bindings
@@ -43,3 +44,11 @@ def has_lse_by_token(call: KernelCall) -> bool:
     if detect().backend == "rocm":
         return shape[1:] == (call.q_length, call.heads, 1)
     return shape[-1] == 1
+
+
+def has_scratch_by_slot(call: KernelCall) -> bool:
+    """Whether the packed backward kernel asks for scratch memory for a whole row in each slot."""
+    if bindings.ask_gate(call) is not None:
+        return False
+    own, least = (bindings.packed_scratch(replace(call, slots=n)) for n in (call.slots, 2))
+    return own > 4 * least

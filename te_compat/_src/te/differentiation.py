@@ -14,7 +14,7 @@ from te_compat._src.jax_ext.flags import standard_flags
 from te_compat._src.jax_ext.isolation import isolated
 from te_compat._src.jax_ext.partitioning import OnShard
 from te_compat._src.segments.spans import Spans, whole_rows
-from te_compat._src.te import bindings, capabilities, known_faults, refusals, shard, sinks
+from te_compat._src.te import bindings, capabilities, refusals, shard, sinks
 from te_compat._src.te.buffers import BackwardInputs, Gradients, Inputs, Outputs
 from te_compat._src.te.context import passes
 from te_compat._src.te.kernel_call import KernelCall
@@ -74,7 +74,6 @@ def _attend_forward(
 ) -> tuple[jax.Array, tuple[Inputs, Outputs]]:
     if backward_refusal:
         raise backward_refusal.error()
-    known_faults.warn_once(replace(call, backward=True))
     outputs = known or _residuals(call, inputs)
     spans = inputs.spans and inputs.spans._replace(nan_tokens=None)
     return outputs.output, (inputs._replace(spans=spans, seeds=None), outputs)

@@ -1,11 +1,10 @@
 """Calls that TransformerEngine accepts and gets wrong, where no signature shows it.
 
 This is the one place where a version number decides anything. The planner sends no call that has
-one of these faults to the kernel, except those that are only warned of.
+one of these faults to the kernel.
 """
 
 import math
-import warnings
 from collections.abc import Callable, Container
 from dataclasses import dataclass
 from typing import Literal
@@ -14,7 +13,7 @@ import jax
 from packaging.specifiers import SpecifierSet
 
 from te_compat._src.te import capabilities
-from te_compat._src.te.capabilities import NONDETERMINISM, Machine
+from te_compat._src.te.capabilities import NONDETERMINISM, Machine, has_scratch_by_slot
 from te_compat._src.te.kernel_call import KernelCall
 
 _TE = "https://github.com/NVIDIA/TransformerEngine"
@@ -31,9 +30,8 @@ class KnownFault:
     affects: Callable[[KernelCall], bool]
     suggestion: str
     link: str = ""
-    handling: Literal["avoided", "refused", "warned"] = "avoided"
-    """A fault is avoided by a polyfill, and refused if none can help. If it depends on the values,
-    all that we can do is warn."""
+    handling: Literal["avoided", "refused"] = "avoided"
+    """A fault is avoided by a polyfill, and refused if none can help."""
     backend: str = "nvidia"
     releases: str = ""
     cudnn: str = ""
@@ -95,7 +93,8 @@ OVERFLOWS = tuple(
     for releases, cudnn in [("<=1.13.0rc99", ""), (">1.13.0rc99", "<9.5")]
 )
 
-MOST_SLOTS = 2**16 - 1
+MOST_SLOTS = 2**16 - 512
+"""From 2.13, TransformerEngine rounds the slots up to a multiple of 512."""
 LARGE_BATCH = KnownFault(
     feature="the backward pass over 65,536 or more rows, slots or heads on one device",
     effect="the kernel cannot be launched",
@@ -309,28 +308,17 @@ KNOWN_FAULTS = (
     ),
     KnownFault(
         feature="the packed backward pass on ROCm without max_segments_per_seq",
-        effect="in some builds its scratch memory grows with the square of the length",
-        affects=lambda call: call.packed and call.backward and not call.limited,
+        effect="its scratch memory is quadratic in some builds, or if NVTE_CK_IS_V3_ATOMIC_FP32=0",
+        affects=lambda call: (
+            call.packed and call.backward and not call.limited and has_scratch_by_slot(call)
+        ),
         suggestion="Pass max_segments_per_seq",
-        handling="warned",
         backend="rocm",
     ),
 )
-
-_already_warned: set[KnownFault] = set()
 
 
 def in_this_installation() -> list[KnownFault]:
     """The faults of this TransformerEngine, cuDNN and GPU."""
     machine = capabilities.machine()
     return [fault for fault in KNOWN_FAULTS if fault.is_in(machine)]
-
-
-def warn_once(call: KernelCall) -> None:
-    for fault in in_this_installation():
-        if fault.handling == "warned" and fault.affects(call) and fault not in _already_warned:
-            _already_warned.add(fault)
-            message = (
-                f"te_compat cannot avoid a known fault of {fault.summary}. {fault.suggestion}."
-            )
-            warnings.warn(f"{message} {fault.link}".strip(), stacklevel=2)

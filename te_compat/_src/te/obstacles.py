@@ -27,7 +27,7 @@ def find(call: KernelCall, faults: list[KnownFault]) -> Obstacle | None:
         calls = dict.fromkeys(step.call for step in steps.schedule(call))
         return next(filter(None, (find(step, faults) for step in calls)), None)
     for fault in faults:
-        if fault.handling != "warned" and fault.affects(call):
+        if fault.affects(call):
             return Obstacle(f"there is a known fault of {fault.summary}", fault)
     if lack := _lack(call):
         return Obstacle(f"the kernel takes no {lack}")

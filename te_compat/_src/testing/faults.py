@@ -102,8 +102,9 @@ def _backward_faults(config: KernelConfig, machine: Machine) -> Iterator[Rule]:
         "on sm90, packed heads of a size over 128 get wrong gradients before cuDNN 9.18. Use a "
         "later cuDNN, or an unpacked layout",
     )
-    # Where it keeps statistics by token, the library rounds the slots up to a multiple of 512.
-    most = 2**16 - (512 if config.has_stats_by_token(machine) else 1)
+    # From 2.13, with statistics by token, the library rounds the slots up to a multiple of 512.
+    most = 2**16 - (512 if config.has_stats_by_token(machine) and machine.since("2.13") else 1)
+    yield config.heads >= 2**16, "the backward pass fails at run time with 65,536 heads or more"
     yield (
         config.slots > most,
         f"the backward pass has room for {config.slots} documents, and fails at run time with "

@@ -8,9 +8,9 @@ import sys
 import tempfile
 from pathlib import Path
 
+from te_compat._src.environment_variables import CACHE, cache_folder
 from te_compat._src.testing.errors import SetupError
 
-CACHE_VARIABLE = "TE_COMPAT_CACHE_DIR"
 # Settings for the user's own installs that would redirect or forbid this one. NVIDIA's containers,
 # for one, pin transformer-engine through PIP_CONSTRAINT. Indexes and credentials are left alone.
 _NEUTRAL_SETTINGS = {
@@ -22,11 +22,6 @@ _NEUTRAL_SETTINGS = {
     "UV_OVERRIDE": os.devnull,
     "UV_REQUIRE_HASHES": "0",
 }
-
-
-def cache_folder() -> Path:
-    caches = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    return Path(os.environ.get(CACHE_VARIABLE) or Path(caches, "te-compat")).expanduser().absolute()
 
 
 def fetch(version: str, cache: Path | None = None) -> Path:
@@ -41,7 +36,7 @@ def fetch(version: str, cache: Path | None = None) -> Path:
     except OSError as error:
         raise SetupError(
             f"TransformerEngine {version} could not be stored in {folder.parent}: "
-            f"{error.strerror}. Set {CACHE_VARIABLE} to a folder that you can write to"
+            f"{error.strerror}. Set {CACHE} to a folder that you can write to"
         ) from error
     if not _is_whole(folder, version):
         raise SetupError(f"the cached copy of {version} is incomplete. Delete {folder}")
@@ -81,7 +76,7 @@ def _download(version: str, target: Path) -> None:
         raise SetupError(
             f"TransformerEngine {version} is not in {target.parents[1]}, and could not be "
             f"fetched. The installer said:{last_lines}\nCheck the network and your package "
-            f"index, or set {CACHE_VARIABLE} to a cache that was filled on another machine"
+            f"index, or set {CACHE} to a cache that was filled on another machine"
         )
 
 

@@ -20,6 +20,7 @@ import numpy as np
 from jax.interpreters import mlir
 from jaxlib.mlir.dialects import stablehlo
 
+from te_compat._src.te.trials import thread
 from te_compat._src.testing import behaviour, calls, faults, ffi, passes
 from te_compat._src.testing.config import KernelConfig, name_of
 from te_compat._src.testing.hardware import Machine
@@ -64,6 +65,7 @@ def _lower(
         config=dataclasses.asdict(config),
         behaviour=dataclasses.asdict(behaviour.of(config, machine)),
         backward=backward,
+        is_trial=thread.is_current(),
         devices=devices,
         operands=names,
         results=results,
@@ -138,6 +140,7 @@ def _run(text: str, operand_list: list[passes.Array], result_list: list[passes.A
             passes.backward(config, how, operands, results)
         else:
             device = settings["devices"], int(operands.get("device", 0))
-            count = next(_counts[device]) if config.dropout else 0
+            count = next(_counts[device]) if config.dropout and not settings["is_trial"] else 0
             passes.forward(config, how, operands, results, count)
-    calls.record(config, backward=settings["backward"])
+    if not settings["is_trial"]:
+        calls.record(config, backward=settings["backward"])

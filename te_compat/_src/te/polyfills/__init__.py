@@ -7,6 +7,7 @@ outermost to the innermost. The planner takes the cheapest choice of them that t
 from te_compat._src.te.polyfills import (
     centred_bias,
     chunked_order,
+    closed_window,
     document_per_row,
     head_sizes,
     mask_as_bias,
@@ -23,6 +24,7 @@ POLYFILLS = (
     chunked_order.POLYFILL,
     document_per_row.POLYFILL,
     mask_as_bias.POLYFILL,
+    closed_window.POLYFILL,
     padding_mask.POLYFILL,
     spare_keys.POLYFILL,
     padded_rows.POLYFILL,
