@@ -149,8 +149,9 @@ def render():
             _table(["Release", "Result"], _modelled_runs()),
             "## Development builds and ROCm\n",
             "Each row is the smoke tests on **an NVIDIA release's Python under another version\n"
-            "string**, with the modelled kernel. The ROCm rows also report CK as a backend. They show\n"
-            "that no version number misleads te_compat; no code of AMD's ran.\n",
+            "string**, with the modelled kernel. They show that no version number misleads te_compat.\n"
+            "The ROCm rows use the model of AMD's gate. AMD's own Python has\n"
+            "[run over it](modelled-kernel.md#rocm) too, and its kernels have not run.\n",
             _table(["Version string", "Python of", "What is odd", "Result"], builds),
         ]
     )
