@@ -185,8 +185,8 @@ def pytest_collection_modifyitems(config, items):
     config.hook.pytest_deselected(items=[item for item in items if not can_run(item)])
     items[:] = filter(can_run, items)
     for item in items:
-        if current.is_amds_1_11 and item.name in gaps.FAIL_ON_AMD_1_11:
-            item.add_marker(pytest.mark.xfail(reason=gaps.AMD_1_11))
+        if current.is_amds_1_11 and item.name.startswith(gaps.FAIL_ON_AMD_1_11):
+            item.add_marker(pytest.mark.xfail(reason=gaps.AMD_1_11, strict=False))
 
 
 @pytest.hookimpl(wrapper=True)

@@ -71,12 +71,18 @@ AMD_1_11 = "AMD's 1.11 has no padding, packed input, bias or window, so no mask 
 tests/te/test_rocm.py has the calls that must work."""
 
 FAIL_ON_AMD_1_11 = (
+    "test_a_fault_that_no_table_lists_is_avoided",
+    "test_a_fault_with_no_way_round_is_refused_and_the_default_leaves_the_kernel",
     "test_a_tuple_takes_the_first_implementation_that_serves",
     "test_a_working_release_passes_and_says_which_features_it_has",
+    "test_each_step_of_a_ring_is_tried",
     "test_the_largest_logit_follows_the_output[te]",
+    "test_the_run_tries_each_feature_afresh",
     "test_what_no_kernel_has",
+    "test_without_a_backward_kernel_only_a_gradient_leaves_the_kernel",
 )
-"""These tests lie in that gap too, but catch its refusal and then fail in another way."""
+"""These tests, or some of their cases, lie in that gap too, but catch its refusal and then fail in
+another way."""
 
 
 def is_in_amds_gap(error):

@@ -25,3 +25,12 @@ def modern_context(mesh):
     """`jax.set_mesh`, its forerunner, or before both the only context that there was."""
     setter = getattr(jax, "set_mesh", None) or getattr(jax.sharding, "use_mesh", legacy_context)
     return setter(mesh)
+
+
+def shard_map(function, **mapping):
+    if hasattr(jax, "shard_map"):
+        return jax.shard_map(function, **mapping)
+    from jax.experimental.shard_map import shard_map
+
+    # Its check of replication knows neither while loops nor custom partitioning.
+    return shard_map(function, check_rep=False, **mapping)

@@ -15,7 +15,7 @@ from te_compat._src import fallback
 from te_compat._src.te import bindings, plan
 from tests import checks
 from tests.checks import Shape
-from tests.meshes import modern_context
+from tests.meshes import modern_context, shard_map
 
 SMALL = Shape(batch=2, q_length=24, heads=2, qk_dim=16, extras={"sinks": (2,)})
 IDS = np.int32([[1] * 5 + [2] * 16 + [0] * 3, [0] * 3 + [1] * 21])
@@ -94,7 +94,7 @@ def test_without_a_backward_kernel_only_a_gradient_leaves_the_kernel(around):
     elif around == "shard_map":
         specs = dict.fromkeys(("query", "key", "value"), P("x")) | {"sinks": P()}
         mesh = Mesh(np.array(jax.devices()[:2]), ("x",))
-        attend = jax.shard_map(inner, mesh=mesh, in_specs=(specs, P("x")), out_specs=P("x"))
+        attend = shard_map(inner, mesh=mesh, in_specs=(specs, P("x")), out_specs=P("x"))
 
     operands, d_output = SMALL.draw()
     arguments, want = (operands, IDS, d_output), checks.expected(operands, d_output, IDS, **options)

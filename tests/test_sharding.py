@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 from te_compat import UnsupportedError
 from tests import checks, raw_te
 from tests.checks import Shape
-from tests.meshes import legacy_context, modern_context, on_a_mesh
+from tests.meshes import legacy_context, modern_context, on_a_mesh, shard_map
 from tests.test_transformations import assert_dropped, dropout_problem
 
 pytestmark = on_a_mesh
@@ -136,13 +136,7 @@ def test_shard_map(implementation):
     operands, d_output = shape.draw()
     specs = {name: P("z") if name == "sinks" else ALIKE for name in operands}
     mapping = dict(mesh=make_mesh(), in_specs=(specs, P(("x", "y"))), out_specs=ALIKE)
-    attend = checks.attention(implementation, **OPTIONS)
-    if hasattr(jax, "shard_map"):
-        attend = jax.shard_map(attend, **mapping)
-    else:  # Its check of replication knows neither while loops nor custom partitioning.
-        from jax.experimental.shard_map import shard_map
-
-        attend = shard_map(attend, check_rep=False, **mapping)
+    attend = shard_map(checks.attention(implementation, **OPTIONS), **mapping)
     got = jax.jit(checks.both_passes(attend))(operands, IDS, d_output)
     checks.assert_right(got, *checks.expected(operands, d_output, IDS, **OPTIONS))
 

@@ -255,7 +255,7 @@ def test_a_trial_runs_inside_any_transformation_and_mesh(tried):
 
         return jax.lax.scan(jax.checkpoint(step), None, jnp.ones(1, jnp.bfloat16))[1][0]
 
-    mapped = jax.shard_map(layer, mesh=mesh, in_specs=P("x"), out_specs=P("x"))
+    mapped = meshes.shard_map(layer, mesh=mesh, in_specs=P("x"), out_specs=P("x"))
     with meshes.modern_context(mesh):
         got = jax.jit(checks.both_passes(mapped))(operands, IDS, d_output)
     checks.assert_right(got, *checks.expected(operands, d_output, IDS))
