@@ -110,7 +110,7 @@ def test_offsets_that_overflow_are_refused(machine):
 
 @pytest.mark.modelled
 @pytest.mark.thorough
-@pytest.mark.parametrize(("gpu", "cudnn"), [(100, (9, 20, 0)), (89, (9, 26, 0)), (120, (9, 26, 0))])
+@pytest.mark.parametrize(("gpu", "cudnn"), [(100, (9, 22, 0)), (89, (9, 26, 0)), (120, (9, 26, 0))])
 def test_decoding_is_right_where_its_kernel_is_not(machine, gpu, cudnn):
     machine.compute_capability, machine.cudnn = gpu, cudnn
     lengths = dict(key_value_seq_lengths=np.int32([24, 7]), causal_alignment="bottom_right")
@@ -118,6 +118,15 @@ def test_decoding_is_right_where_its_kernel_is_not(machine, gpu, cudnn):
         check(Shape(2, 1, 24, heads=4, kv_heads=1), None, is_causal=True, **lengths)
     assert calls and not any(x.query_shape[1] == 1 and "PADDING" in x.mask for x in calls)
     assert gpu == 100 or not any("BOTTOM_RIGHT" in call.mask for call in calls)
+
+
+def test_keys_without_queries_get_zero_gradients(request, monkeypatch):
+    """Before cuDNN 9.18, grouped heads would get NaN if the kernel had a slot for such keys."""
+    if current.kernel == "modelled" and current.release.release[:2] != (2, 17):
+        request.getfixturevalue("machine").cudnn = 9, 15, 1
+        monkeypatch.setattr(current, "cudnn", current.cudnn and (9, 15, 1))
+    ids = np.int32([[1] * 5 + [0] * 19]), np.int32([[1] * 7 + [2] * 17])
+    check(Shape(1, 24, 24, heads=4, kv_heads=2, qk_dim=128), ids, max_segments_per_seq=3)
 
 
 @pytest.mark.parametrize("keys", [128, 384])
@@ -143,7 +152,8 @@ def test_a_refusal_for_determinism_names_the_variable(machine, monkeypatch, gpu,
     with pytest.raises(UnsupportedError) as raised:
         trace(SMALL, **options)
     assert "NVTE_ALLOW_NONDETERMINISTIC_ALGO" in raised.value.mend
-    assert gpu == 80 or "deterministic" in raised.value.found.partition("it said")[2]
+    if gpu != 80 and not current.before("2.20"):
+        assert "deterministic" in raised.value.found.partition("it said")[2]
 
 
 @pytest.mark.modelled

@@ -21,6 +21,7 @@ from te_compat._src import fallback
 from te_compat._src.te import known_faults, plan
 from te_compat._src.te.trials import running, verdicts
 from tests import checks, meshes
+from tests.checks import Shape
 from tests.environment import current
 from tests.te import planted_faults as planted
 from tests.te.planted_faults import IDS, SMALL
@@ -135,14 +136,32 @@ def test_each_step_of_a_ring_is_tried(monkeypatch):
         jax.eval_shape(checks.both_passes(attend), dict(query=x, key=x, value=x), None, x)
 
 
-@pytest.mark.thorough
-def test_packed_heads_of_256_are_right_without_their_known_fault(monkeypatch, request):
-    """On an H100 with an old cuDNN, only the trial then stands between the call and the fault."""
-    others = [x for x in known_faults.KNOWN_FAULTS if "a head size over 128" not in x.feature]
-    assert len(others) == len(known_faults.KNOWN_FAULTS) - 1
-    monkeypatch.setattr(known_faults, "KNOWN_FAULTS", others)
+@pytest.fixture
+def forget_fault(monkeypatch):
+    """Then only the trial stands between a call and that fault."""
+
+    def forget(words):
+        others = [x for x in known_faults.KNOWN_FAULTS if words not in x.feature]
+        assert len(others) == len(known_faults.KNOWN_FAULTS) - 1
+        monkeypatch.setattr(known_faults, "KNOWN_FAULTS", others)
+        plan._plan_on.cache_clear()
+
+    yield forget
     plan._plan_on.cache_clear()
-    request.addfinalizer(plan._plan_on.cache_clear)
+
+
+@pytest.mark.thorough
+def test_a_lone_query_has_finite_gradients_without_its_known_fault(forget_fault):
+    forget_fault("a single query with no mask")
+    operands, d_output = Shape(batch=1, q_length=1, kv_length=128, heads=2).draw()
+    operands["query"][..., 0], operands["key"][..., 0] = 32, -32
+    got = checks.prepared("te", operands, None, d_output)(operands, None, d_output)
+    assert all(np.isfinite(checks.as_float(array)).all() for array in got.values())
+
+
+@pytest.mark.thorough
+def test_packed_heads_of_256_are_right_without_their_known_fault(forget_fault):
+    forget_fault("a head size over 128")
     ids = np.int32([np.repeat([1, 2], [300, 212]), np.repeat([1, 2, 0], [100, 400, 12])])
     check(replace(SMALL, q_length=512, heads=4, kv_heads=2, qk_dim=256), ids, dict(is_causal=True))
 

@@ -118,16 +118,33 @@ if raw_te.has_descriptor():
         assert [name for name in got if has_nan(got[name])] == ["query"] * is_faulty
 
     @pytest.mark.parametrize(
-        ("cudnn", "is_faulty"),
-        [((9, 25, 0), False), ((9, 25, 1), True), ((9, 26, 0), True), ((9, 29, 0), False)],
+        ("batch", "keys", "is_faulty"), [(1, 128, True), (2, 128, False), (1, 73, False)]
     )
-    def test_low_logits_give_one_query_nan_key_gradients(machine, cudnn, is_faulty):
-        machine.cudnn = cudnn
-        operands, d_output = with_low_logits(Shape(batch=1, q_length=1, kv_length=128, qk_dim=8))
+    def test_low_logits_give_a_lone_query_nan_key_gradients(batch, keys, is_faulty):
+        operands, d_output = with_low_logits(Shape(batch, 1, keys, qk_dim=8))
         mask = "NO_MASK"
         if current.release.release[:2] == (2, 9):  # There, one unmasked query has another fault.
             mask, is_faulty = "PADDING_MASK", False
         got = direct.both_passes(direct.attend, operands, None, d_output, mask=mask)
+        assert [name for name in got if has_nan(got[name])] == ["key", "value"] * is_faulty
+
+    @pytest.mark.nvidia
+    @pytest.mark.parametrize(
+        ("cudnn", "kv_heads", "is_faulty"),
+        [((9, 15, 1), 1, True), ((9, 15, 1), 2, False), ((9, 26, 0), 1, False)],
+    )
+    def test_keys_without_queries_get_nan_gradients(machine, cudnn, kv_heads, is_faulty):
+        machine.cudnn = (9, 26, 0) if current.release.release[:2] == (2, 17) else cudnn
+        operands, d_output = Shape(1, 8, heads=2, kv_heads=kv_heads, qk_dim=16).draw()
+        lengths, offsets = zip(direct.spans_of([[3, 0]]), direct.spans_of([[3, 4]]), strict=True)
+
+        def attend(operands, spans):
+            fields = dict(zip(("seqlens", "seq_offsets"), spans, strict=True))
+            descriptor = raw_te.make_descriptor("from_seqlens_and_offsets", **fields)
+            return raw_te.fused_attn(operands, descriptor, 2)
+
+        got = direct.both_passes(attend, operands, (lengths, offsets), d_output)
+        is_faulty &= machine.cudnn == cudnn
         assert [name for name in got if has_nan(got[name])] == ["key", "value"] * is_faulty
 
     def test_packed_heads_of_256_train_on_a_late_cudnn_alone(machine):

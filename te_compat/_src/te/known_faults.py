@@ -209,11 +209,10 @@ KNOWN_FAULTS = (
     ),
     KnownFault(
         feature="the backward pass of a single query with no mask at all",
-        effect="if its logits are all below -88, the gradients of key and value are NaN",
+        effect="with one row on a device, logits that are all below -88 give NaN gradients",
         affects=lambda call: _is_unmasked_backward(call) and not call.causal and call.q_length == 1,
         suggestion="Pass a padding mask",
         link="https://github.com/NVIDIA/cudnn-frontend/issues/1072",
-        cudnn=">9.19,<9.29",
     ),
     KnownFault(
         feature="a partly filled cache of keys on sm89 and sm120",

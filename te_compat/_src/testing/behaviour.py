@@ -30,6 +30,9 @@ class Behaviour:
     spoils_query_gradient: bool
     spoils_key_gradients: bool
     """These gradients become NaN if all logits of a query are very low."""
+    skips_idle_keys: bool
+    """In a slot without queries, the keys' gradients are summed from memory that was never written.
+    https://github.com/NVIDIA/TransformerEngine/issues/2186"""
 
 
 def of(config: KernelConfig, machine: Machine) -> Behaviour:
@@ -38,7 +41,8 @@ def of(config: KernelConfig, machine: Machine) -> Behaviour:
     # https://github.com/NVIDIA/cudnn-frontend/issues/1072
     is_unmasked = not config.padding and config.right_bound(machine) < 0
     can_overflow = is_unmasked and machine.compute_capability == 90
-    is_decoding = config.q_length == 1 and config.kv_length % 128 == 0
+    is_lone_query = config.batch == config.q_length == 1 and config.kv_length % 128 == 0
+    is_old_hopper = machine.compute_capability == 90 and machine.cudnn < (9, 18)
     return Behaviour(
         right_bound=config.right_bound(machine),
         aligns_bottom_right=config.aligns_bottom_right(machine),
@@ -49,5 +53,6 @@ def of(config: KernelConfig, machine: Machine) -> Behaviour:
         has_negative_unused_slots=config.packed and machine.cudnn < (9, 3),
         loses_sinks=not (config.has_bias or machine.is_rocm),
         spoils_query_gradient=can_overflow and config.kv_length % 128 == 64,
-        spoils_key_gradients=can_overflow and is_decoding and (9, 25, 1) <= machine.cudnn < (9, 27),
+        spoils_key_gradients=can_overflow and is_lone_query,
+        skips_idle_keys=is_old_hopper and config.packed and config.heads > config.kv_heads,
     )

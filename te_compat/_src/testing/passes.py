@@ -229,6 +229,9 @@ def backward(
                 )
                 total += by_key_head.sum(axis=1).swapaxes(0, 1)[:length]
         d_key[start : start + length], d_value[start : start + length] = sums
+    for (_, queries), (start, length) in zip(call.q_spans, call.kv_spans, strict=True):
+        if behaviour.skips_idle_keys and not queries:
+            d_key[start : start + length] = d_value[start : start + length] = np.nan
 
     if behaviour.has_bias_gradient:
         results["dbias"][:] = d_bias

@@ -42,7 +42,8 @@ def _kind_of(call: KernelCall) -> KernelCall:
         limited=True,
         backward=call.backward,
         dtype=call.dtype,
-        batch=3 if call.layout == "padded" else 2,
+        # A lone query in a lone row has kernel code of its own.
+        batch={"padded": 3, "packed": 2, "full": min(q_length, 2)}[call.layout],
         slots=5 if call.packed else 1,
         q_length=q_length,
         kv_length=kv_length,

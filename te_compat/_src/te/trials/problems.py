@@ -48,8 +48,8 @@ class Problem(NamedTuple):
 
 def draw(kind: KernelCall) -> Problem:
     rng, options = np.random.default_rng(0), kind.options
-    kv_ids = _ids(_KEYS[kind.layout], kind.kv_length)
-    q_ids = kv_ids if kind.aligned else _ids(_QUERIES[kind.layout], kind.q_length)
+    kv_ids = _ids(_KEYS[kind.layout][: kind.batch], kind.kv_length)
+    q_ids = kv_ids if kind.aligned else _ids(_QUERIES[kind.layout][: kind.batch], kind.q_length)
 
     def normal(*shape: int) -> np.ndarray:
         return rng.standard_normal(shape, np.float32).astype(kind.dtype)
