@@ -45,17 +45,21 @@ def test_whole_rows_run_on_every_version(fields):
     check(None, replace(SHAPE, **fields))
 
 
-if not current.before("1.12"):
+needs_windows = pytest.mark.skipif(
+    current.kernel != "none" and current.before("1.12"), reason="AMD's 1.11 has no windows"
+)
 
-    @pytest.mark.parametrize("ids", [None, IDS], ids=["unpacked", "packed"])
-    @pytest.mark.parametrize("window", [(64, None), (300, 16)], ids=str)
-    def test_a_window_for_which_the_gate_raises_takes_another_route(ids, window):
-        """A bound that hides no key is no bound, so the second window is one-sided too."""
-        calls = check(
-            ids, local_window_size=window, max_segments_per_seq=None if ids is None else 2
-        )
-        assert {call.packed for call in calls} == {ids is not None}
 
-    def test_a_two_sided_window_stays_on_the_packed_kernel():
-        calls = check(IDS, local_window_size=(64, 16), max_segments_per_seq=2)
-        assert calls and all(call.packed for call in calls)
+@needs_windows
+@pytest.mark.parametrize("ids", [None, IDS], ids=["unpacked", "packed"])
+@pytest.mark.parametrize("window", [(64, None), (300, 16)], ids=str)
+def test_a_window_for_which_the_gate_raises_takes_another_route(ids, window):
+    """A bound that hides no key is no bound, so the second window is one-sided too."""
+    calls = check(ids, local_window_size=window, max_segments_per_seq=None if ids is None else 2)
+    assert {call.packed for call in calls} == {ids is not None}
+
+
+@needs_windows
+def test_a_two_sided_window_stays_on_the_packed_kernel():
+    calls = check(IDS, local_window_size=(64, 16), max_segments_per_seq=2)
+    assert calls and all(call.packed for call in calls)

@@ -252,7 +252,9 @@ def test_lack_of_memory_is_no_verdict(monkeypatch, caplog, tried, tmp_path):
 
 
 def test_without_a_gpu_the_trial_is_skipped(monkeypatch, caplog, tried):
-    def unknown(backend):
+    def unknown(backend=None):
+        if backend is None:
+            return jax.devices()
         raise RuntimeError(f"Unknown backend {backend}")
 
     caplog.set_level("INFO", "te_compat")
