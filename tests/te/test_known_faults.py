@@ -120,13 +120,17 @@ def test_decoding_is_right_where_its_kernel_is_not(machine, gpu, cudnn):
     assert gpu == 100 or not any("BOTTOM_RIGHT" in call.mask for call in calls)
 
 
-def test_keys_without_queries_get_zero_gradients(request, monkeypatch):
+@pytest.mark.parametrize("by", ["ids", "lengths"])
+def test_keys_without_queries_get_zero_gradients(request, monkeypatch, by):
     """Before cuDNN 9.18, grouped heads would get NaN if the kernel had a slot for such keys."""
     if current.kernel == "modelled" and current.release.release[:2] != (2, 17):
         request.getfixturevalue("machine").cudnn = 9, 15, 1
         monkeypatch.setattr(current, "cudnn", current.cudnn and (9, 15, 1))
-    ids = np.int32([[1] * 5 + [0] * 19]), np.int32([[1] * 7 + [2] * 17])
-    check(Shape(1, 24, 24, heads=4, kv_heads=2, qk_dim=128), ids, max_segments_per_seq=3)
+    shape, ids = Shape(1, 24, heads=4, kv_heads=2, qk_dim=128), np.int32([[1] * 7 + [2] * 17])
+    if by == "ids":
+        check(shape, (np.int32([[1] * 5 + [0] * 19]), ids), max_segments_per_seq=3)
+    else:
+        check(shape, ids, query_seq_lengths=np.int32([7]), max_segments_per_seq=3)
 
 
 @pytest.mark.parametrize("keys", [128, 384])
