@@ -79,7 +79,7 @@ def test_the_way_out_of_a_missing_version_works(tmp_path):
     write(tmp_path, {"transformer_engine/jax/__init__.py": ""})
     with pytest.raises(ArgumentError, match="found none") as raised:
         folders.read(tmp_path)
-    write(tmp_path, {str(raised.value).rpartition(", to ")[2]: "2.13.0"})
+    write(tmp_path, {str(raised.value).rpartition(", to ")[2]: "\ufeff2.13.0\r\n"})
     assert folders.read(tmp_path).version == "2.13.0"
 
 

@@ -51,7 +51,7 @@ def _version(root: Path) -> str:
     """A checkout may hold the metadata of an earlier build, so its own file comes first."""
     file = root / _VERSION_FILE
     if file.is_file():
-        texts = set(file.read_text(errors="replace").split()[:1])
+        texts = set(file.read_text("utf-8-sig", errors="replace").split()[:1])
     else:
         found = metadata.distributions(name=_PACKAGE, path=[str(root)])
         texts = {str(distribution.metadata.json.get("version")) for distribution in found}
