@@ -18,7 +18,7 @@ from te_compat._src.te.trials import problems, thread
 from te_compat._src.te.trials.problems import Problem
 from te_compat.errors import UnsupportedError
 
-TOLERANCE = {"bfloat16": 0.02, "float16": 0.004}
+_TOLERANCE = {"bfloat16": 0.02, "float16": 0.004}
 """Of an array's largest true value. Rounding gives under half of that."""
 _NAMES = {"output": "the output", "lse": "the log-sum-exp"}
 _LACK_OF_MEMORY = "resource_exhausted", "out of memory", "alloc_failed", "allocation_failed"
@@ -79,10 +79,12 @@ def _judge(problem: Problem, device: Any) -> Verdict:
         inference = attend(operands) if seed is None else None
         return inference, jax.vjp(attend, operands, has_aux=True) if kind.backward else None
 
-    expected, is_forward_right = thread.start(problem.expected), False
+    # With dropout, the right results depend on the weights that the kernel keeps.
+    expected = thread.start(problem.expected) if seed is None else None
+    is_forward_right = False
     try:
         inference, training = _compiled(forward, operands)(operands)
-        want = expected.result()
+        want = expected.result() if expected else {}
         if inference:
             if wrong := _compare(problem, dict(zip(_NAMES, inference, strict=True)), want):
                 return Verdict(wrong, wrong)
@@ -157,8 +159,8 @@ def _compare_dropout(problem: Problem, kept: np.ndarray) -> str:
 
 
 def _compare(problem: Problem, got: dict[str, Any], want: dict[str, np.ndarray]) -> str:
-    tolerance = TOLERANCE[np.dtype(problem.kind.dtype).name]
-    for name, error in errors(problem, got, want).items():
+    tolerance = _TOLERANCE[np.dtype(problem.kind.dtype).name]
+    for name, error in _errors(problem, got, want).items():
         what = _NAMES.get(name, f"the gradient of the {name}")
         if not np.isfinite(error):
             return f"{what} is not finite"
@@ -167,7 +169,7 @@ def _compare(problem: Problem, got: dict[str, Any], want: dict[str, np.ndarray])
     return ""
 
 
-def errors(problem: Problem, got: dict[str, Any], want: dict[str, np.ndarray]) -> dict[str, float]:
+def _errors(problem: Problem, got: dict[str, Any], want: dict[str, np.ndarray]) -> dict[str, float]:
     """Each array's largest error, over its largest true value. Infinite for a NaN."""
     found = {}
     for name, array in got.items():
