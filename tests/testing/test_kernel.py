@@ -117,6 +117,7 @@ if raw_te.has_descriptor():
         got = direct.both_passes(direct.attend, operands, None, d_output, mask=mask)
         assert [name for name in got if has_nan(got[name])] == ["query"] * is_faulty
 
+    @pytest.mark.nvidia
     @pytest.mark.parametrize(
         ("batch", "keys", "is_faulty"), [(1, 128, True), (2, 128, False), (1, 73, False)]
     )
