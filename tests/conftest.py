@@ -253,6 +253,16 @@ def machine():
 
 
 @pytest.fixture
+def fresh_plans():
+    """For a test that changes what the planner asks. No plan is carried into it or out of it."""
+    from te_compat._src.te import plan
+
+    plan._plan_on.cache_clear()
+    yield
+    plan._plan_on.cache_clear()
+
+
+@pytest.fixture
 def gfx942(machine, monkeypatch):
     """The modelled machine as ``--te-gpu=gfx942`` makes it, for one test."""
     from te_compat._src.testing import native

@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 
 from te_compat import FallbackWarning, UnsupportedError, fused_attention
 from te_compat._src import fallback
-from te_compat._src.te import bindings, plan
+from te_compat._src.te import bindings
 from tests import checks
 from tests.checks import Shape
 from tests.meshes import modern_context, shard_map
@@ -71,12 +71,9 @@ def test_packed_rows_of_8192_tokens_on_an_a100():
 
 
 @pytest.fixture
-def _no_backward_kernel(monkeypatch):
+def _no_backward_kernel(monkeypatch, fresh_plans):
     gate = bindings.ask_gate
     monkeypatch.setattr(bindings, "ask_gate", lambda x: "no training" if x.backward else gate(x))
-    plan._plan_on.cache_clear()
-    yield
-    plan._plan_on.cache_clear()
 
 
 @pytest.mark.te

@@ -10,11 +10,10 @@ from tests import checks, gaps
 from tests.checks import Shape
 from tests.environment import current
 from tests.te import planted_faults
+from tests.te.planted_faults import IDS, SMALL
 
 pytestmark = pytest.mark.te
 
-SMALL = Shape(batch=2, q_length=24, heads=2, qk_dim=16)
-IDS = np.int32([[1] * 5 + [2] * 16 + [0] * 3, [0] * 3 + [1] * 21])
 LONG_IDS = np.int32([[1] * 1000 + [2] * 30])
 LONG_WINDOW = dict(local_window_size=(9, 0), max_segments_per_seq=2)
 

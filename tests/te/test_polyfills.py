@@ -11,7 +11,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from te_compat import UnsupportedError, segment_descriptor
-from te_compat._src.te import bindings, plan
+from te_compat._src.te import bindings
 from te_compat.flax import DotProductAttention
 from tests import checks
 from tests.checks import Shape
@@ -147,12 +147,11 @@ def test_polyfills_compose_with_sharding_vmap_and_remat(a100, extras):
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("window", [(20, None), (None, 9)], ids=str)
-def test_a_window_is_closed_for_a_gate_that_takes_no_open_one(monkeypatch, request, route, window):
+@pytest.mark.usefixtures("fresh_plans")
+def test_a_window_is_closed_for_a_gate_that_takes_no_open_one(monkeypatch, route, window):
     """AMD's is such a gate. On a real kernel, the route runs on the GPU at hand."""
     gate = bindings.ask_gate
     monkeypatch.setattr(bindings, "ask_gate", lambda x: "" if -1 in (x.window or ()) else gate(x))
-    plan._plan_on.cache_clear()
-    request.addfinalizer(plan._plan_on.cache_clear)
     operands, d_output = SHAPE.draw()
     ids = checks.random_ids(np.random.default_rng(0), SHAPE, 4)
     got = run(checks.attention("te", local_window_size=window), operands, ids, d_output)

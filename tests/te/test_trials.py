@@ -18,7 +18,7 @@ from jax.sharding import PartitionSpec as P
 from matrix import ROOT
 from te_compat import ContextParallel, FallbackWarning, UnsupportedError, testing
 from te_compat._src import fallback
-from te_compat._src.te import known_faults, plan
+from te_compat._src.te import known_faults
 from te_compat._src.te.trials import running, verdicts
 from tests import checks, meshes
 from tests.checks import Shape
@@ -137,17 +137,15 @@ def test_each_step_of_a_ring_is_tried(monkeypatch):
 
 
 @pytest.fixture
-def forget_fault(monkeypatch):
+def forget_fault(monkeypatch, fresh_plans):
     """Then only the trial stands between a call and that fault."""
 
     def forget(words):
         others = [x for x in known_faults.KNOWN_FAULTS if words not in x.feature]
         assert len(others) == len(known_faults.KNOWN_FAULTS) - 1
         monkeypatch.setattr(known_faults, "KNOWN_FAULTS", others)
-        plan._plan_on.cache_clear()
 
-    yield forget
-    plan._plan_on.cache_clear()
+    return forget
 
 
 @pytest.mark.thorough
