@@ -6,17 +6,19 @@ than heads, groups of ranks exchange among themselves, and the groups form a rin
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from te_compat._src.call import Operands, Results
 from te_compat._src.context_parallel import ContextParallel
 from te_compat._src.jax_ext import meshes
 from te_compat._src.jax_ext.collectives import swap_ranks
+from te_compat._src.segments.arrays import Array, namespace
 from te_compat._src.segments.orders import Order
 
 _MOST_SPARE_HEADS = 1 / 3
@@ -31,7 +33,8 @@ class Exchange:
     heads: int
     """The query heads, with any heads of zeros that make them a multiple of `ranks`."""
     kv_heads: int
-    """The key heads, repeated until each rank has some."""
+    """The key heads, with any heads of zeros, each of them `copies` times."""
+    copies: int
 
     @property
     def ring(self) -> Order | None:
@@ -50,21 +53,26 @@ class Exchange:
                 return None
             if array.shape[axis] < heads:
                 return jnp.broadcast_to(array, (self.ranks, *array.shape))
-            array = jnp.moveaxis(self._split_heads(array, axis, kv_heads), axis + 1, 0)
-            return _merge(array, axis + 1)
+            # XLA's partitioner gets a pad and a reshape of these wrong. So they are gathered, and
+            # a spare head, whose results are dropped, takes the entries of the first.
+            index = self._split_heads(np.arange(heads, dtype=np.int32), 0, kv_heads)
+            index = index.swapaxes(0, 1).reshape(self.ranks, -1)
+            return jnp.moveaxis(jnp.take(array, index, axis, mode="clip"), axis, 0)
 
-        def repeated(array: jax.Array) -> jax.Array:
-            array = jnp.repeat(array, self.kv_heads // kv_heads, axis=2)
-            return array.reshape(*array.shape[:2], -1, self.ranks, 1, array.shape[3])
+        def keys_by_rank(array: jax.Array) -> jax.Array:
+            array = jnp.repeat(_padded(array, 2, self.kv_heads // self.copies), self.copies, axis=2)
+            array = array.reshape(*array.shape[:2], -1, self.ranks, 1, array.shape[3])
+            if self.order.fits(array.shape[1]):
+                return self._to_rows(array)
+            return jnp.moveaxis(array[..., 0, :], 3, 0)  # Each rank has all of these tokens.
 
         if seed is not None:
             root = jax.random.wrap_key_data(seed, impl="threefry2x32")
             seed = jax.random.bits(root, (self.ranks, 2), jnp.uint32)
-        tensors = self._split_heads(query, 2, kv_heads), repeated(key), repeated(value)
+        query = self._to_rows(self._split_heads(query, 2, kv_heads))
+        tensors = query, keys_by_rank(key), keys_by_rank(value)
         others = by_rank(bias, 1), by_rank(sinks, 0), seed, by_rank(mask, 1)
-        output, lse, max_logit = jax.vmap(attend)(
-            Operands._make([*map(self._to_rows, tensors), *others])
-        )
+        output, lse, max_logit = jax.vmap(attend)(Operands._make([*tensors, *others]))
 
         def by_token(array: jax.Array) -> jax.Array:
             return self._join_heads(self._to_tokens(array), 2, heads, kv_heads)
@@ -75,19 +83,21 @@ class Exchange:
         lse = None if lse is None else by_token(lse[..., None])[..., 0]
         return Results(by_token(output), lse, max_logit)
 
-    def _split_heads(self, array: jax.Array, axis: int, kv_heads: int) -> jax.Array:
+    def _split_heads(self, array: Array, axis: int, kv_heads: int) -> Array:
         """From query heads to ``[key heads of a rank, ranks, query heads of a key head]``.
 
         The ranks take turns, so that heads which are sharded as well stay on their devices.
         """
         before, after = array.shape[:axis], array.shape[axis + 1 :]
         array = array.reshape(*before, kv_heads, -1, *after)
-        spare = self.heads // kv_heads - array.shape[axis + 1]
-        array = jnp.pad(array, [(0, spare * (at == axis + 1)) for at in range(array.ndim)])
+        distinct = self.kv_heads // self.copies
+        array = _padded(_padded(array, axis, distinct), axis + 1, self.heads // distinct)
         return array.reshape(*before, self.kv_heads // self.ranks, self.ranks, -1, *after)
 
     def _join_heads(self, array: jax.Array, axis: int, heads: int, kv_heads: int) -> jax.Array:
-        array = array.reshape(*array.shape[:axis], kv_heads, -1, *array.shape[axis + 3 :])
+        distinct = self.kv_heads // self.copies
+        array = array.reshape(*array.shape[:axis], distinct, -1, *array.shape[axis + 3 :])
+        array = jax.lax.slice_in_dim(array, 0, kv_heads, axis=axis)
         return _merge(jax.lax.slice_in_dim(array, 0, heads // kv_heads, axis=axis + 1), axis)
 
     def _to_rows(self, array: jax.Array) -> jax.Array:
@@ -116,20 +126,36 @@ class Exchange:
 
 def plan(parallel: ContextParallel, operands: Operands, *, may_use_ring: bool) -> Exchange:
     heads, kv_heads, ranks = operands.query.shape[2], operands.key.shape[2], parallel.size
-    padded = heads + -heads % math.lcm(kv_heads, ranks)
-    if may_use_ring and padded > heads * (1 + _MOST_SPARE_HEADS):
-        padded, ranks = heads, math.gcd(heads, ranks)
-    shards = math.gcd(meshes.head_shards(operands.query, parallel.axis), padded // ranks)
-    return Exchange(parallel._order, ranks, padded, math.lcm(kv_heads, ranks * shards))
+
+    def with_copies(copies: int) -> Exchange:
+        """Each copy of a key head serves a share of its query heads, on a rank of its own."""
+        distinct, group = kv_heads + -kv_heads % (ranks // copies), heads // kv_heads
+        padded = distinct * (group + -group % copies)
+        return Exchange(parallel._order, ranks, padded, distinct * copies, copies)
+
+    def with_fewest_heads() -> Exchange:
+        choices = (with_copies(n) for n in range(1, ranks + 1) if ranks % n == 0)
+        return min(choices, key=lambda exchange: (exchange.heads, exchange.kv_heads))
+
+    best = with_fewest_heads()
+    if may_use_ring and best.heads > heads * (1 + _MOST_SPARE_HEADS):
+        ranks = math.gcd(heads, ranks)
+        best = with_fewest_heads()
+    # Where heads are sharded as well, each shard needs a key head.
+    shards = math.gcd(meshes.head_shards(operands.query, parallel.axis), best.heads // ranks)
+    more = shards // math.gcd(shards, best.kv_heads // ranks)
+    return replace(best, kv_heads=best.kv_heads * more, copies=best.copies * more)
 
 
-def shard_tokens(operands: Operands, axis: str) -> Operands:
-    """Shard the tokens over `axis`. If JAX shows no mesh, the operands stay as they are."""
-    mesh = meshes.mesh_of(operands.query)
+def shard_tokens(operands: Operands, parallel: ContextParallel) -> Operands:
+    """Shard the tokens over its axis. If JAX shows no mesh, the operands stay as they are."""
+    mesh, axis = meshes.mesh_of(operands.query), parallel.axis
     if mesh is None or meshes.is_mapped_over(axis):
         return operands
     free = PartitionSpec.UNCONSTRAINED
     sharding = NamedSharding(mesh, PartitionSpec(free, axis, free, free))
+    if not parallel._order.fits(operands.key.shape[1]):
+        return operands._replace(query=_constrained((operands.query,), sharding)[0])
     query, key, value = _constrained(operands[:3], sharding)
     return operands._replace(query=query, key=key, value=value)
 
@@ -137,6 +163,11 @@ def shard_tokens(operands: Operands, axis: str) -> Operands:
 @partial(jax.jit, static_argnums=1)  # Axes can be left free only under jit.
 def _constrained(arrays: tuple[jax.Array, ...], sharding: NamedSharding) -> tuple[jax.Array, ...]:
     return jax.lax.with_sharding_constraint(arrays, sharding)
+
+
+def _padded(array: Array, axis: int, size: int) -> Array:
+    spare = size - array.shape[axis]
+    return namespace(array).pad(array, [(0, spare * (at == axis)) for at in range(array.ndim)])
 
 
 def _merge(array: jax.Array, axis: int) -> jax.Array:

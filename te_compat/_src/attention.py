@@ -21,9 +21,9 @@ def fused_attention(
     segments: Any = None,
     *,
     max_segments_per_seq: int | None = None,
-    pad_id: int = 0,
+    pad_id: int | None = None,
     is_causal: bool = False,
-    causal_alignment: Literal["top_left", "bottom_right"] = "top_left",
+    causal_alignment: Literal["top_left", "bottom_right"] | None = None,
     local_window_size: int | tuple[int | None, int | None] | None = None,
     scale: ArrayLike | None = None,
     bias: ArrayLike | None = None,
@@ -54,10 +54,12 @@ def fused_attention(
             `segment_descriptor` or from TransformerEngine; or None for one document a row.
         max_segments_per_seq: The most documents that a row may hold. None allows any number,
             which is slower if the ids are traced.
-        pad_id: The id of padding in plain ids. Negative ids are always padding.
+        pad_id: The id of padding in plain ids. Negative ids are always padding. None is 0, but a
+            row that starts with 0 and has two more documents is then bad.
         is_causal: A query sees no key after its diagonal.
         causal_alignment: Where a document's diagonal lies if it has more or fewer keys than
-            queries: through its first query and key, or through its last. Windows follow it.
+            queries: through its first query and key, or through its last. Windows follow it. None
+            is ``"top_left"``, but one query over several keys must say which it means.
         local_window_size: ``(left, right)``, or one integer for both: a query sees so many keys
             on each side of its diagonal, so ``(w, 0)`` sees ``w + 1``. A side may be None.
         scale: Multiplies the logits. The default is ``1 / sqrt(head_dim)``.
@@ -83,8 +85,8 @@ def fused_attention(
 
     Returns:
         ``[batch, q_length, heads, value_dim]`` in the dtype of `query`. If the ids are traced, a
-        bad row has NaN at its first and last real token, and other rows are unaffected. If extra
-        results are asked for, a tuple of the output and those, which carry no gradient.
+        bad row has NaN at every real token, and other rows are unaffected. If extra results are
+        asked for, a tuple of the output and those. The largest logit has no gradient.
 
     Raises:
         SegmentError: The ids are concrete and a row is bad.

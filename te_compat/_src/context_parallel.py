@@ -33,7 +33,7 @@ class ContextParallel:
     axis: str
     size: int
     _: KW_ONLY
-    strategy: Literal["ring", "all_gather", "all_to_all"] = "ring"
+    strategy: Literal["ring", "all_gather", "all_to_all"] = "all_to_all"
     load_balanced: bool = True
     layout: Literal["thd", "bshd"] = "thd"
     stripe_size: int = 1

@@ -1,5 +1,6 @@
 """`segment_descriptor`: ids that TransformerEngine's own layers read right."""
 
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -9,8 +10,9 @@ from te_compat._src.arguments import scalars
 from te_compat._src.context_parallel import ContextParallel, _read_context_parallel
 from te_compat._src.jax_ext import meshes
 from te_compat._src.jax_ext.flags import standard_flags
+from te_compat._src.jax_ext.run_time_errors import raise_if
 from te_compat._src.segments import debugging, tags
-from te_compat._src.segments.arrays import Array
+from te_compat._src.segments.arrays import Array, is_traced
 from te_compat._src.segments.ids import read_sides
 from te_compat._src.segments.numbering import renumber
 from te_compat._src.te import bindings
@@ -34,7 +36,7 @@ def segment_descriptor(
     segment_pos: Any = None,
     *,
     max_segments_per_seq: int | None = None,
-    pad_id: int = 0,
+    pad_id: int | None = None,
     layout: Literal["thd", "bshd"] = "thd",
     context_parallel: ContextParallel | None = None,
 ) -> Any:
@@ -45,8 +47,8 @@ def segment_descriptor(
 
     This repairs the call and the ids, and no more. TE's object carries no limit and no layout, so
     give TE's layer matching ones, and ids sharded like the query. TE's own faults remain, such as
-    those of its cross-attention by ids and of its ring attention. A traced bad row is all
-    padding to TE's own layers, and gives NaN in te_compat's.
+    those of its cross-attention by ids and of its ring attention. A traced bad row raises at run
+    time in TE's own layers, and gives NaN in te_compat's.
 
     Args:
         segment_ids: ``[batch, length]`` ids, in which a document is a run of equal ids, or a
@@ -55,7 +57,7 @@ def segment_descriptor(
             document. Positions never split a document. If they show that a row was reordered for
             context parallelism, equal ids stay one document and keep their order.
         max_segments_per_seq: The limit that TE's layer is given; a row with more is bad.
-        pad_id: The id of padding. Negative ids are always padding.
+        pad_id: As for `fused_attention`.
         layout: ``"thd"`` for packed rows; ``"bshd"`` for one right-padded document a row.
         context_parallel: The result is in its order. Without positions the ids come in their
             original order; with positions, both come already reordered.
@@ -69,7 +71,7 @@ def segment_descriptor(
         ArgumentError: An argument has the wrong type, shape or value.
     """
     limit = scalars.segment_limit(max_segments_per_seq)
-    pad_id = scalars.integer("pad_id", pad_id)
+    pad_id = scalars.pad_id(pad_id)
     packed = scalars.choice("layout", layout, "thd", "bshd") == "thd"
     parallel = _read_context_parallel(context_parallel)
     if parallel and parallel.load_balanced and parallel.layout != layout:
@@ -82,18 +84,38 @@ def segment_descriptor(
     sides = read_sides("segment_ids", segment_ids)
     given = None if segment_pos is None else _read_positions(segment_pos, sides)
 
-    def renumbered(arguments: Any) -> tuple[list[Array], list[Array]]:
+    def renumbered(arguments: Any) -> tuple[list[Array], list[Array], Array]:
         return renumber(*arguments, pad_id=pad_id, limit=limit, unpacked=not packed, order=order)
 
     debugging.report_bad_rows(renumbered, (sides, given))
-    ids, positions = meshes.with_auto_axes(
-        renumbered, (sides, given), like=(list(sides), list(sides))
+    ids, positions, bad = meshes.with_auto_axes(
+        renumbered, (sides, given), like=(list(sides), list(sides), meshes.Axes(sides[0], slice(1)))
     )
     ids_pair, positions_pair = _pair(ids, segment_ids), _pair(positions, segment_ids)
-    tag = jnp.zeros(0, tags.LAYOUT_DTYPES[layout])
-    if bindings.has_descriptor():
-        return bindings.descriptor_from_ids(ids_pair, positions_pair, (tag, tag), packed=packed)
-    return _Descriptor((tag, tag), (jnp.zeros(0), jnp.zeros(0)), ids_pair, positions_pair)
+    tag, empty = (jnp.zeros(0, tags.LAYOUT_DTYPES[layout]),) * 2, (jnp.zeros(0),) * 2
+    if not bindings.has_descriptor():
+        return _Descriptor(tag, empty, ids_pair, positions_pair)
+    checked = _checked(ids_pair, bad, renumbered, (sides, given)) if is_traced(bad) else ids_pair
+    descriptor = bindings.descriptor_from_ids(checked, positions_pair, packed=packed)
+    descriptor.seqlens = tag
+    if is_traced(bad):
+        descriptor.seq_offsets = ids_pair
+    return descriptor
+
+
+def _checked(ids: _Pair, bad: jax.Array, read: Callable[[Any], Any], arguments: Any) -> _Pair:
+    """The same ids. A program that uses them raises what ``read(arguments)`` does for a bad row."""
+    leaves, structure = jax.tree.flatten(arguments)
+
+    def complain(arrays: Sequence[Array]) -> None:
+        read(jax.tree.unflatten(structure, arrays))
+
+    def check(arrays: Any) -> _Pair:
+        (q, kv), bad, leaves = arrays
+        failed = raise_if(bad, complain, leaves)
+        return jnp.where(failed, 0, q), jnp.where(failed, 0, kv)
+
+    return meshes.with_auto_axes(check, (ids, bad, leaves), like=ids)
 
 
 def _read_positions(segment_pos: Any, sides: tuple[Array, ...]) -> tuple[Array, ...]:

@@ -8,7 +8,7 @@ from functools import partial
 
 from te_compat._src import fallback, partial_shard_map
 from te_compat._src.call import Call, Operands, Results
-from te_compat._src.jax_ext import lowering, meshes
+from te_compat._src.jax_ext import lowering, meshes, placement
 from te_compat._src.jax_ext.reverse_mode import reverse_mode_only
 from te_compat._src.segments import debugging
 from te_compat._src.segments.arrays import on_host
@@ -23,6 +23,9 @@ _logger = logging.getLogger("te_compat")
 
 def attend(call: Call) -> Results:
     """Run `call`, leaving any explicit mesh axes to the compiler."""
+    is_plain_xla = call.implementations[0] == "xla" and not call.context_parallel
+    if is_plain_xla and meshes.shows_sharded_tokens(call.operands.query):
+        placement.say_that_rows_are_gathered()
     remaining, dispatch = meshes.remaining_axes(), _dispatch
     if remaining and ("te" in call.implementations or meshes.explicit_axes()):
         refusal = partial_shard_map.refusal(remaining)

@@ -4,6 +4,7 @@ There JAX can neither partition a custom call nor differentiate with explicit ax
 So we map over the remaining axes too, and the call runs on plain shards.
 """
 
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -38,10 +39,7 @@ def attend(
 ) -> Results:
     """`remaining` has the size of each mesh axis that is not mapped over yet."""
     query = operands.query
-    batch, heads = meshes.batch_and_head_axes(query, remaining)
-    batch = batch if len(query) % math.prod(map(remaining.__getitem__, batch)) == 0 else ()
-    kv_heads = operands.key.shape[2]
-    heads = heads if kv_heads % math.prod(map(remaining.__getitem__, heads)) == 0 else ()
+    batch, heads = _batch_and_head_axes(query, operands.key.shape[2], remaining)
 
     def spec(*axes: tuple[str, ...]) -> PartitionSpec:
         return PartitionSpec(*(names or None for names in axes))
@@ -50,25 +48,51 @@ def attend(
         rows, columns = (1, 1) if array is None else array.shape[:2]
         return spec(batch * (rows > 1), heads * (columns > 1))
 
-    def run(floats: tuple[Any, ...], others: tuple[Any, ...]) -> tuple[jax.Array, Any]:
+    def run(floats: tuple[Any, ...], others: tuple[Any, ...]) -> tuple[Any, Any]:
         seed, mask, spans = others
         if seed is not None and batch + heads:
             seed += jax.lax.axis_index(batch + heads).astype(jnp.uint32)
         output, lse, max_logit = on_shard(Operands._make([*floats, seed, mask]), spans)
         if max_logit is not None and batch:
             max_logit = jax.lax.pmax(max_logit, batch)
-        return output, (lse, max_logit)
+        return (output, lse), max_logit
 
     tensor = spec(batch, (), heads)
-    output, extras = nested_shard_map(
+    (output, lse), max_logit = nested_shard_map(
         run,
         (operands[:5], (operands.seed, operands.mask, spans)),
         in_specs=(
             (tensor, tensor, tensor, like_logits(operands.bias), spec(heads)),
             (spec(), like_logits(operands.mask), spec(batch)),
         ),
-        out_specs=(tensor, (tensor, spec(heads))),
+        out_specs=((tensor, tensor), spec(heads)),
         axes=set(remaining),
         sharding_axes=batch + heads,
     )
-    return Results(meshes.sharded_like(output, query), *jax.lax.stop_gradient(extras))
+    return Results(meshes.sharded_like(output, query), lse, jax.lax.stop_gradient(max_logit))
+
+
+def _batch_and_head_axes(
+    query: jax.Array, kv_heads: int, remaining: dict[str, int]
+) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """An explicit axis shards what it shards in the query. JAX does not show what an automatic one
+    shards, so those cut the work into as many equal shares as they can, first by rows."""
+    own = meshes.explicit_axes_of(query)
+    free = [axis for axis, size in remaining.items() if size > 1]
+    free = [axis for axis in free if axis not in meshes.explicit_axes()]
+
+    def shards(axes: tuple[str, ...]) -> int:
+        return math.prod(remaining[axis] for axis in axes)
+
+    def dividing(size: int, axes: tuple[str, ...]) -> tuple[str, ...]:
+        return () if size % shards(axes) else axes
+
+    def choice(uses: tuple[str, ...]) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        batch, heads = (
+            tuple(axis for axis, use in zip(free, uses, strict=True) if use == wanted)
+            for wanted in ("batch", "heads")
+        )
+        return dividing(len(query), own[0] + batch), dividing(kv_heads, own[2] + heads)
+
+    choices = map(choice, itertools.product(("batch", "heads", "neither"), repeat=len(free)))
+    return max(choices, key=lambda pair: shards(pair[0] + pair[1]))

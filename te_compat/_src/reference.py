@@ -7,12 +7,14 @@ import numpy as np
 
 
 def documents(row: Any, pad_id: int = 0) -> list[tuple[Any, int, int]]:
-    """The id, start and length of each run of equal ids that is not padding."""
-    found, start = [], 0
+    """The id, start and length of each run of equal ids, which goes on after padding."""
+    found: list[tuple[Any, int, int]] = []
+    start = 0
     for value, run in itertools.groupby(np.asarray(row).tolist()):
         length = len(list(run))
         if value != pad_id and value >= 0:
-            found.append((value, start, length))
+            first = found.pop()[1] if found and found[-1][0] == value else start
+            found.append((value, first, start + length - first))
         start += length
     return found
 
@@ -44,13 +46,14 @@ def visibility(
             if right is not None:
                 block &= ahead <= right
             visible[row, start : start + length, kv_start : kv_start + kv_length] = block
-    return visible
+    q_real, kv_real = ((ids != pad_id) & (ids >= 0) for ids in (q_ids, kv_ids))
+    return visible & q_real[:, :, None] & kv_real[:, None]
 
 
 def _logits(
     given: dict[str, np.ndarray], scale: float | None, soft_cap: float | None
 ) -> tuple[np.ndarray, Any]:
-    """``[batch, heads, q, kv]``, and their derivative by the products of query and key."""
+    """``[batch, heads, q, kv]``, less the bias, and their derivative by query times key."""
     query, key = given["query"], given["key"]
     scale = query.shape[3] ** -0.5 if scale is None else scale
     key = key.repeat(query.shape[2] // key.shape[2], 2)
@@ -58,7 +61,7 @@ def _logits(
     if soft_cap is not None:
         squashed = np.tanh(logits / soft_cap)
         logits, slope = soft_cap * squashed, scale * (1 - squashed**2)
-    return logits + given.get("bias", 0), slope
+    return logits, slope
 
 
 def _in_float32(operands: dict[str, Any]) -> dict[str, np.ndarray]:
@@ -77,8 +80,9 @@ def statistics(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The log-sum-exp, ``[batch, q_length, heads]``, and each head's largest logit."""
     given = _in_float32(operands)
-    logits = np.where(_for_each_head(visible), _logits(given, scale, soft_cap)[0], -np.inf)
-    lse = np.logaddexp.reduce(logits.astype(np.float64), axis=3).swapaxes(1, 2)
+    logits = _logits(given, scale, soft_cap)[0].astype(np.float64) + given.get("bias", 0)
+    logits = np.where(_for_each_head(visible), logits, -np.inf)
+    lse = np.logaddexp.reduce(logits, axis=3).swapaxes(1, 2)
     lse = np.where(lse == -np.inf, lse, np.logaddexp(lse, given.get("sinks", -np.inf)))
     return lse, logits.max(axis=(0, 2, 3))
 
@@ -105,7 +109,7 @@ def attention(
     key, value = (given[x].repeat(heads // kv_heads, 2).swapaxes(1, 2) for x in ("key", "value"))
 
     logits, slope = _logits(given, scale, soft_cap)
-    logits = np.where(_for_each_head(visible), logits, -np.inf)
+    logits = np.where(_for_each_head(visible), logits + given.get("bias", 0), -np.inf)
     sinks = given.get("sinks", np.full(heads, -np.inf, np.float32))[:, None, None]
     peak = np.maximum(logits.max(axis=3, keepdims=True), sinks)
     peak[np.isinf(peak)] = 0

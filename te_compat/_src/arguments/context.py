@@ -14,8 +14,9 @@ def check_context_parallel(parallel: ContextParallel, operands: Operands) -> Non
             found=f"{parallel}, with arrays already cut along {parallel.axis!r}",
             mend="Make the call outside the shard_map.",
         )
-    for array in operands.query, operands.key:
-        parallel._order.chunk_size(array.shape[1])
+    parallel._order.chunk_size(operands.query.shape[1])
+    if parallel._runs_in_steps:  # An all-to-all takes keys that are not dealt out.
+        parallel._order.chunk_size(operands.key.shape[1])
     mesh = meshes.mesh_of(operands.query)
     if mesh is not None and mesh.shape.get(parallel.axis) != parallel.size:
         raise ArgumentError(

@@ -32,19 +32,28 @@ def read_options(
     aligned: bool,
 ) -> Options:
     """With `aligned`, every document has as many keys as queries."""
-    alignment = scalars.choice("causal_alignment", causal_alignment, "top_left", "bottom_right")
-    longest = max(operands.query.shape[1], operands.key.shape[1])
+    q_length, kv_length = operands.query.shape[1], operands.key.shape[1]
+    longest = max(q_length, kv_length)
     left, right = (
         None if bound is None or bound >= longest - 1 else bound
-        for bound in _read_window(local_window_size)
+        for bound in read_window(local_window_size)
     )
     if scalars.flag("is_causal", is_causal):
         right = 0
     banded = (left, right) != (None, None)
+    if causal_alignment is not None:
+        scalars.choice("causal_alignment", causal_alignment, "top_left", "bottom_right")
+    elif banded and q_length == 1 < kv_length:
+        raise ArgumentError(
+            f"One query over {kv_length} keys may stand at the first key or at the last, and "
+            "causality or a window depends on which. To decode, pass "
+            'causal_alignment="bottom_right", with key_value_seq_lengths if the cache is not full. '
+            'For the first key, pass causal_alignment="top_left".'
+        )
     return Options(
         left=left,
         right=right,
-        bottom_right=alignment == "bottom_right" and banded and not aligned,
+        bottom_right=causal_alignment == "bottom_right" and banded and not aligned,
         scale=operands.query.shape[3] ** -0.5 if scale is None else scalars.real("scale", scale),
         dropout_rate=dropout_rate,
         checkpoint_name=checkpoint_name,
@@ -64,7 +73,10 @@ def with_traced_scale(operands: Operands, scale: jax.Array) -> Operands:
         raise ArgumentTypeError(f"scale must be a number, not {scale.dtype}{list(scale.shape)}.")
     dtype = jnp.float64 if query.dtype == jnp.float64 else jnp.float32
     factor = scale.astype(dtype) * query.shape[3] ** 0.5
-    return operands._replace(query=(query.astype(dtype) * factor).astype(query.dtype))
+    # Padding may hold NaN, which must not reach the scale's gradient.
+    is_finite = jnp.isfinite(query)
+    scaled = (jnp.where(is_finite, query, 0).astype(dtype) * factor).astype(query.dtype)
+    return operands._replace(query=jnp.where(is_finite, scaled, query))
 
 
 def _read_soft_cap(value: Any) -> float | None:
@@ -74,7 +86,7 @@ def _read_soft_cap(value: Any) -> float | None:
     return cap
 
 
-def _read_window(window: Any) -> list[int | None]:
+def read_window(window: Any) -> list[int | None]:
     bounds = window if isinstance(window, tuple | list) else (window, window)
     if len(bounds) != 2:
         raise ArgumentError(

@@ -1,9 +1,11 @@
 """From the arguments of `fused_attention` to a `Call`."""
 
+from dataclasses import replace
 from typing import Any
 
 from te_compat._src.arguments import scalars
 from te_compat._src.arguments.context import check_context_parallel
+from te_compat._src.arguments.holes import fill_holes
 from te_compat._src.arguments.implementation import read_implementations
 from te_compat._src.arguments.operands import read_operands
 from te_compat._src.arguments.options import read_dropout_rate, read_options, with_traced_scale
@@ -21,9 +23,9 @@ def read_call(
     segments: Any,
     *,
     max_segments_per_seq: Any = None,
-    pad_id: Any = 0,
+    pad_id: Any = None,
     is_causal: Any = False,
-    causal_alignment: Any = "top_left",
+    causal_alignment: Any = None,
     local_window_size: Any = None,
     scale: Any = None,
     bias: Any = None,
@@ -42,7 +44,7 @@ def read_call(
 ) -> Call:
     implementations, follows_backend = read_implementations(implementation)
     max_segments = scalars.segment_limit(max_segments_per_seq)
-    pad_id = scalars.integer("pad_id", pad_id)
+    pad_id = scalars.pad_id(pad_id)
     dropout_rate = read_dropout_rate(dropout_rate)
     operands = read_operands(
         query,
@@ -62,6 +64,10 @@ def read_call(
         check_context_parallel(parallel, operands)
     lengths = read_row_lengths(query_seq_lengths, key_value_seq_lengths, *sizes)
     source = None if segments is None else read_source(segments, pad_id, *sizes)
+    source, operands = fill_holes(source, operands, parallel._order if parallel else None)
+    if parallel and not lengths.are_equal:
+        # Steps need the same documents on both sides. Every strategy takes the same order.
+        parallel = replace(parallel, strategy="all_to_all")
     if source is None or (parallel and parallel._runs_in_steps):
         # A ring or an all-gather checks at run time that the two sides have the same documents.
         aligned = sizes[1] == sizes[2] and lengths.are_equal

@@ -49,6 +49,10 @@ def choice(name: str, value: Any, *allowed: str) -> str:
     return value
 
 
+def pad_id(value: Any) -> int | None:
+    return None if value is None else integer("pad_id", value)
+
+
 def segment_limit(value: Any) -> int | None:
     if value is None:
         return None

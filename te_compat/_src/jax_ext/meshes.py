@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -13,8 +12,6 @@ from jax.sharding import NamedSharding, PartitionSpec
 from te_compat._src.jax_ext.versions import find
 
 Tree = TypeVar("Tree")
-
-_BATCH_AXIS = re.compile("data|batch|dp|replica|expert|stage")
 
 _typeof = find("jax:typeof")
 _auto_axes = find("jax.sharding:auto_axes", "jax.experimental.shard:auto_axes")
@@ -46,14 +43,20 @@ def automatic_axes(array: Any) -> dict[str, int]:
 
 
 def head_shards(query: Any, context_axis: str) -> int:
-    """Into how many shards the heads are probably cut. A wrong guess costs only time.
-
-    Under ``jit`` an array does not show how automatic axes shard it, so their names must tell.
+    """Into how many shards the heads are cut. Where that is hidden, as under ``jit``, into how many
+    they must be for each device to have work, because the batch is too small. It affects only time.
     """
     if isinstance(query, jax.Array) and not isinstance(query, jax.core.Tracer):
         return query.shape[2] // query.sharding.shard_shape(query.shape)[2]
-    others = {axis: size for axis, size in automatic_axes(query).items() if axis != context_axis}
-    return math.prod(size for axis, size in others.items() if not _BATCH_AXIS.search(str(axis)))
+    others = math.prod(n for axis, n in automatic_axes(query).items() if axis != context_axis)
+    return others // math.gcd(others, len(query))
+
+
+def shows_sharded_tokens(query: Any) -> bool:
+    """Under ``jit``, only explicit axes show."""
+    if not isinstance(query, jax.core.Tracer):
+        return bool(query.sharding.shard_shape(query.shape)[1] < query.shape[1])
+    return _typeof is not None and bool(explicit_axes_of(query)[1])
 
 
 def remaining_axes() -> dict[str, int]:
@@ -68,15 +71,10 @@ def explicit_axes() -> tuple[str, ...]:
     return tuple(_get_abstract_mesh().explicit_axes)
 
 
-def batch_and_head_axes(
-    query: Any, axes: dict[str, int]
-) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """Those of `axes` that shard the query's batch, and its heads. Automatic ones go by name."""
-    spec = _typeof(query).sharding.spec
-    batch, heads = ((spec[at],) if isinstance(spec[at], str) else spec[at] or () for at in (0, 2))
-    automatic = [axis for axis, size in axes.items() if size > 1 and axis not in explicit_axes()]
-    for_batch = tuple(axis for axis in automatic if _BATCH_AXIS.search(str(axis)))
-    return batch + for_batch, heads + tuple(axis for axis in automatic if axis not in for_batch)
+def explicit_axes_of(array: Any) -> list[tuple[str, ...]]:
+    """For each axis of `array`, the explicit mesh axes that shard it."""
+    spec = _typeof(array).sharding.spec
+    return [(names,) if isinstance(names, str) else names or () for names in spec]
 
 
 def resharded(tree: Tree, specs: Any) -> Tree:

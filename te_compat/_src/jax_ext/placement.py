@@ -4,6 +4,8 @@ Nothing here reads a mesh from the context or from an operand's type. The compil
 device holds which part of the first operand, and a mesh that says the same is derived from that.
 """
 
+import functools
+import logging
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -60,6 +62,10 @@ def place(operands: Sequence[Any], labels: Sequence[str]) -> Placement:
     pairs = zip(words, cuts, strict=True)
     mesh_axes = {label: dividing(label, axes) for label, axes in pairs if label != UNSHARDED}
     placement = Placement(mesh, mesh_axes)
+    if RANKS not in mesh_axes:
+        for label, axes in zip(words, cuts, strict=True):
+            for axis in axes * (label == UNSHARDED):
+                _move_to_heads_or_batch(placement, axis, sizes)
     if ranks := placement.over(RANKS):
         # A device holds either one rank or all of them. Collectives number the devices in the
         # mesh's order, so the ranks must lie in that order too.
@@ -72,6 +78,28 @@ def place(operands: Sequence[Any], labels: Sequence[str]) -> Placement:
         if placement.shards(KV_HEADS) < sizes[KV_HEADS]:
             mesh_axes[HEADS] = mesh_axes[KV_HEADS]
     return placement
+
+
+def _move_to_heads_or_batch(placement: Placement, axis: str, sizes: dict[str, int]) -> None:
+    """A mesh axis that shards the tokens shares out other work, as attention needs whole rows."""
+    size = placement.mesh.shape[axis]
+    heads = placement.shards(HEADS) * size
+    keys = sizes.get(KV_HEADS, heads)
+    if sizes[HEADS] % heads == 0 and (keys % heads == 0 or placement.shards(HEADS) % keys == 0):
+        placement.mesh_axes[HEADS] += (axis,)
+    elif sizes[BATCH] % (placement.shards(BATCH) * size) == 0:
+        placement.mesh_axes[BATCH] += (axis,)
+    else:
+        say_that_rows_are_gathered()
+
+
+@functools.cache
+def say_that_rows_are_gathered() -> None:
+    logging.getLogger("te_compat").warning(
+        "The query is sharded within its rows, so several devices gather and compute the same "
+        "rows. To share the tokens out, pass context_parallel=ContextParallel(axis, size, "
+        "load_balanced=False)."
+    )
 
 
 def mesh_from_sharding(sharding: Any, rank: int) -> tuple[Mesh, list[tuple[str, ...]]]:

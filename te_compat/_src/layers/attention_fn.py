@@ -1,19 +1,64 @@
 """`attention_fn`: `fused_attention` in the form that flax's multi-head layers call."""
 
+import functools
 import math
-import sys
-from typing import Any
+from collections.abc import Callable
+from typing import Any, ParamSpec
 
 import jax
 import jax.numpy as jnp
 
 from te_compat._src.attention import fused_attention
 from te_compat._src.jax_ext.flags import standard_flags
+from te_compat._src.layers import flax_masks
+from te_compat._src.segments.arrays import as_array
 from te_compat._src.segments.sources import is_descriptor
 from te_compat.errors import ArgumentError, UnsupportedError
 
+_Arguments = ParamSpec("_Arguments")
 
-def attention_fn(
+
+def make_attention_fn(**options: Any) -> Callable[..., jax.Array]:
+    """`attention_fn` with these options of `fused_attention`, which no layer can override.
+
+    A layer that is called with ``is_causal=True`` is causal, whatever is bound here.
+    """
+
+    @functools.wraps(_attention_fn)  # linen passes only the arguments that the signature names.
+    def bound(*arrays: Any, **from_layer: Any) -> jax.Array:
+        is_causal = from_layer.get("is_causal", False) or options.get("is_causal", False)
+        return _attention_fn(*arrays, **from_layer | options | {"is_causal": is_causal})
+
+    return bound
+
+
+def _guarding_is_causal(
+    function: Callable[_Arguments, jax.Array],
+) -> Callable[_Arguments, jax.Array]:
+    """NNX passes ``is_causal=False`` in every call, which replaces what ``partial`` has bound.
+
+    The bound value is lost. But ``partial`` puts its keywords before the caller's, so nothing was
+    bound if ``is_causal`` follows the layer's ``mask``. linen, which alone passes
+    ``force_fp32_for_softmax``, never passes ``is_causal``.
+    """
+
+    @functools.wraps(function)
+    def guarded(*arrays: _Arguments.args, **keywords: _Arguments.kwargs) -> jax.Array:
+        names = list(keywords)
+        if keywords.get("is_causal") is False and "force_fp32_for_softmax" not in names:
+            before = names[: names.index("is_causal")]
+            if "mask" not in before or {"dropout_rate", "deterministic"} & {*names} - {*before}:
+                raise ArgumentError(
+                    "is_causal=False may be meant, or NNX may have put it in place of an "
+                    "is_causal=True that functools.partial had bound. Bind the options with "
+                    "te_compat.flax.make_attention_fn(is_causal=...), which no layer overrides."
+                )
+        return function(*arrays, **keywords)
+
+    return guarded
+
+
+def _attention_fn(
     query: Any,
     key: Any,
     value: Any,
@@ -36,23 +81,19 @@ def attention_fn(
 ) -> jax.Array:
     """For ``attention_fn=`` of ``MultiHeadDotProductAttention`` and ``nnx.MultiHeadAttention``.
 
-    Bind the options of `fused_attention` with ``functools.partial``. The softmax is always
+    Bind the options of `fused_attention` with `make_attention_fn`. The softmax is always
     computed in float32, and a query that sees no key gives zero.
 
     Args:
         query: ``[batch..., q_length, heads, head_dim]``, with any number of batch axes.
         mask: One of flax's masks, in which nonzero keeps. It can also carry the segments through
-            the layer, as a descriptor or as integer ids of shape ``[batch, length]``.
+            the layer, as a descriptor or as ids of shape ``[batch..., length]``.
         segments: As for `fused_attention`. Ids may have the query's batch axes.
 
     Raises:
         UnsupportedError: The layer asks for what no fused attention has: broadcast dropout, the
             attention weights, its own einsums or input positions.
     """
-    # NNX passes is_causal in every call, which would silently override one that partial has bound.
-    layer = sys._getframe(1).f_locals.get("self")
-    bound = getattr(getattr(layer, "attention_fn", None), "keywords", {})
-    is_causal = is_causal or bound.get("is_causal", False)
     rate = 0.0 if deterministic else dropout_rate
     einsums = qk_attn_weights_einsum, attn_weights_value_einsum
     _refuse(rate and broadcast_dropout, "broadcast dropout", "Set broadcast_dropout=False")
@@ -74,30 +115,32 @@ def attention_fn(
             "Leave precision out, and set jax_default_matmul_precision for the whole step",
         )
         batch = query.shape[:-3]
-        if _carries_segments(mask, query, key):
-            if segments is not None:
-                raise ArgumentError("Both mask and segments hold segments. Pass one of them.")
-            mask, segments = None, mask
-        if mask is not None:
-            mask = _flattened(jnp.asarray(mask) != 0, batch)
-        if mask is not None and query.shape[-3] == 1 < key.shape[-3] and is_causal:
-            mask, is_causal = _for_decoding(mask, options.pop("local_window_size", None)), False
+        carried, mask, is_bad = flax_masks.read(mask, query, key)
+        if carried is not None and segments is not None:
+            raise ArgumentError("Both mask and segments hold segments. Pass one of them.")
+        segments = _with_one_batch_axis(segments if carried is None else carried, batch)
+        if mask is not None and query.shape[-3] == 1 < key.shape[-3]:
+            window, is_causal = options.pop("local_window_size", None), False
+            mask = flax_masks.for_decoding(mask, key.shape[-3], window)
         query, key, value = (_flattened(x.astype(dtype), batch) for x in (query, key, value))
-        if hasattr(segments, "shape") and len(batch) != 1:
-            segments = segments.reshape(-1, segments.shape[-1])
         output = fused_attention(
             query,
             key,
             value,
             segments,
             bias=None if bias is None else _flattened(jnp.asarray(bias), batch),
-            mask=mask,
+            mask=None if mask is None else _flattened(mask, batch),
             is_causal=is_causal,
             dropout_rate=rate,
             dropout_key=dropout_rng if rate else None,
             **options,
         )
-        return output.reshape(*batch, *output.shape[1:])
+        output = output.reshape(*batch, *output.shape[1:])
+        return output if is_bad is None else jnp.where(is_bad, jnp.nan, output)
+
+
+attention_fn = _guarding_is_causal(_attention_fn)
+attention_fn.__name__ = attention_fn.__qualname__ = "attention_fn"
 
 
 def _refuse(is_asked_for: Any, feature: str, suggestion: str) -> None:
@@ -114,27 +157,13 @@ def _has_precision(precision: Any, dtype: Any) -> bool:
     return is_highest or precision in ("default", jax.lax.Precision.DEFAULT)
 
 
-def _carries_segments(mask: Any, query: Any, key: Any) -> bool:
-    if mask is None or is_descriptor(mask):
-        return mask is not None
-    shape = getattr(mask, "shape", None)
-    if shape != query.shape[:-2] or len(shape) != 2 or mask.dtype.kind not in "iu":
-        return False
-    if shape == (query.shape[-3], key.shape[-3]):
-        raise ArgumentError(
-            f"An integer mask of shape {shape} could be segment ids or a dense mask. Pass "
-            "segment_descriptor(ids), or a bool mask."
-        )
-    return True
-
-
-def _for_decoding(mask: jax.Array, window: Any) -> jax.Array:
-    """While a layer decodes, its mask is the causal one, and its last key is the diagonal."""
-    left = window[0] if isinstance(window, tuple | list) else window
-    if left is None:
-        return mask
-    keys = jnp.arange(mask.shape[-1])
-    return mask & (keys >= jnp.where(mask, keys, 0).max(axis=-1, keepdims=True) - left)
+def _with_one_batch_axis(segments: Any, batch: tuple[int, ...]) -> Any:
+    if segments is None or is_descriptor(segments) or len(batch) == 1:
+        return segments
+    if isinstance(segments, tuple):
+        return tuple(_with_one_batch_axis(side, batch) for side in segments)
+    ids = segments if hasattr(segments, "shape") else as_array("segments", segments)
+    return ids.reshape(-1, ids.shape[-1])
 
 
 def _flattened(array: jax.Array, batch: tuple[int, ...]) -> jax.Array:

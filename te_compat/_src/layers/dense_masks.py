@@ -1,7 +1,8 @@
 """Attention under a dense mask, by the fastest route that honours it.
 
-Most masks say no more than where documents and padding lie, and those run as segment ids. Any
-other runs as a mask. For a traced mask both routes are compiled, and the device picks one.
+Most masks say no more than where documents and padding lie. If that is proved for a batch, it runs
+as segment ids, and otherwise as a mask. For a traced mask both routes are compiled, and the device
+picks one. The result is the same.
 """
 
 import math
@@ -9,19 +10,19 @@ from collections.abc import Callable
 from dataclasses import replace
 
 import jax
-import jax.numpy as jnp
 
 from te_compat._src.call import Call, Results
 from te_compat._src.dispatch import attend
 from te_compat._src.jax_ext import meshes
-from te_compat._src.segments import debugging, masks
+from te_compat._src.segments import masks
 from te_compat._src.segments.arrays import Array, on_host
-from te_compat._src.segments.bad_rows import find_bad_rows
+from te_compat._src.segments.spans import RowLengths
 from te_compat._src.te.kernel_call import KernelCall
 from te_compat.errors import UnsupportedError
 
 _MOST_LOGITS = 2**29
-"""On each device. The route for any mask takes its memory even if it never runs."""
+"""On each device. The kernel takes a mask's memory even if that route never runs, and ``"xla"``
+does not."""
 
 
 def attend_masked(read: Callable[..., Call], allowed: Array, bottom_right: bool) -> Results:
@@ -37,40 +38,33 @@ def attend_masked(read: Callable[..., Call], allowed: Array, bottom_right: bool)
             mend='Pass segment_descriptor(ids, positions), or use the strategy "all_to_all".',
         )
 
-    def by_mask() -> Results:
-        return attend(read(None, mask=allowed))
-
-    band = plain.options.left, plain.options.right
-    bottom_right = bottom_right and band != (None, None)
+    left, right = plain.options.left, plain.options.right
+    # A bottom-right diagonal goes through a row's last query and key that are not padding.
+    ends = masks.ends(allowed) if bottom_right and right is not None else RowLengths()
+    masked = read(None, mask=allowed, query_seq_lengths=ends.query, key_value_seq_lengths=ends.key)
     kernel = _kernel_for_documents(plain)
-    # Only the documents show where a bottom-right diagonal lies, so those are always looked for.
-    if allowed.shape[1] > 1 or plain.context_parallel or not (kernel or bottom_right):
-        return by_mask()
+    if allowed.shape[1] > 1 or plain.context_parallel or kernel is None:
+        return attend(masked)
     # Without a packed kernel each document takes a row. A mask's padding may be a second one.
-    limit = None if on_host(allowed) or kernel is None or kernel.packed else 2
+    limit = None if on_host(allowed) or kernel.packed else 2
 
-    def as_documents(left: int | None) -> tuple[Callable[[], Results], Array]:
-        def find(rows: Array) -> tuple[tuple[Array, Array], Array]:
-            ids, fault = masks.documents(rows[:, 0], left, band[1], bottom_right, limit)
-            return ids, fault.rows
+    def by_documents(left: int | None, otherwise: Callable[[], Results]) -> Results:
+        def find(arrays: tuple[Array, RowLengths]) -> tuple[tuple[Array, Array], Array]:
+            band = masks.Band(left, right, arrays[1])
+            return masks.documents(arrays[0][:, 0], band, plain.options.left, limit)
 
-        ids, bad = meshes.with_auto_axes(find, allowed, like=((0, 0), 0))
-        changes = {"max_segments_per_seq": limit, "local_window_size": (left, band[1])}
-        return lambda: attend(read(ids, **changes)), bad
+        ids, bad = meshes.with_auto_axes(find, (allowed, ends), like=((0, 0), 0))
+        changes = {"max_segments_per_seq": limit, "local_window_size": (left, right), "pad_id": 0}
+        return _either(bad.any(), otherwise, lambda: attend(read(ids, **changes)))
 
-    by_documents, bad = as_documents(band[0])
-    is_small = kernel is None or _logits(plain) <= _MOST_LOGITS * kernel.devices
-    if on_host(bad) or is_small:
-        return _either(bad.any(), by_mask, by_documents)
-    if not band[0]:
-        debugging.report_bad_rows(
-            lambda x: find_bad_rows([masks.documents(x[:, 0], *band, bottom_right, limit)[1]]),
-            allowed,
-        )
-        return _marked(by_documents(), bad)
+    if on_host(allowed) or _logits(plain) <= _MOST_LOGITS * kernel.devices:
+        return by_documents(left, lambda: attend(masked))
+    if masked.may_fall_back:
+        masked = replace(masked, implementations=("xla",), follows_backend=False)
+    if not left:
+        return by_documents(left, lambda: attend(masked))
     # A window of (w, 0) sees w + 1 keys, and is often passed with a mask that means w.
-    by_narrower, still_bad = as_documents(band[0] - 1)
-    return _either(bad.any(), lambda: _marked(by_narrower(), still_bad), by_documents)
+    return by_documents(left, lambda: by_documents(left - 1, lambda: attend(masked)))
 
 
 def _kernel_for_documents(call: Call) -> KernelCall | None:
@@ -99,7 +93,3 @@ def _either(
     if not isinstance(test, jax.Array):
         return if_true() if test else if_false()
     return jax.lax.cond(test, if_true, if_false)
-
-
-def _marked(results: Results, bad: Array) -> Results:
-    return results._replace(output=jnp.where(bad[:, None, None, None], jnp.nan, results.output))

@@ -16,7 +16,7 @@ from te_compat._src.dispatch import attend
 from te_compat._src.jax_ext.flags import standard_flags
 from te_compat._src.layers import te_fields
 from te_compat._src.layers.dense_masks import attend_masked
-from te_compat.errors import ArgumentError, SegmentError, UnsupportedError
+from te_compat.errors import ArgumentError, UnsupportedError
 
 try:
     import flax.linen as nn
@@ -46,7 +46,7 @@ def _boxed_zeros(key: jax.Array, shape: tuple[int, ...]) -> Any:
 class DotProductAttention(nn.Module):
     """Takes the fields and call arguments of ``transformer_engine.jax.flax.DotProductAttention``.
 
-    It never falls back to unfused attention, and reads neither ``NVTE_FUSED_ATTN`` nor the guard.
+    It never runs TE's unfused attention, and reads neither ``NVTE_FUSED_ATTN`` nor the guard.
 
     Attributes:
         head_dim, num_attention_heads, num_gqa_groups: As in TE, the arrays' shapes decide.
@@ -112,34 +112,26 @@ class DotProductAttention(nn.Module):
         with standard_flags():
             query, key, value = map(self._swapped, te_fields.unpack(layout, query, key, value))
             read = self._reader(query, key, value, bias, deterministic)
-            read_parallel = partial(read, context_parallel=self._context_parallel(layout, query))
-            try:
-                output, _, max_logit = self._attend(read_parallel, segments, layout)
-            except (ArgumentError, SegmentError):
-                if not self.is_initializing():
-                    raise
-                # Layers are initialised with stand-ins, which need not fit the segments or the
-                # mesh. Any other mistake is raised again here.
+            parallel = self._context_parallel(layout, query)
+            if self.is_initializing() and not te_fields.fit(query, key, segments, parallel):
+                # The parameters do not depend on the inputs, so init takes stand-ins of any size.
                 read(None)
                 output = jnp.full((*query.shape[:3], value.shape[3]), jnp.nan, query.dtype)
-                max_logit = jnp.full(query.shape[2], jnp.nan, jnp.float32)
+                max_logit: jax.Array | None = jnp.full(query.shape[2], jnp.nan, jnp.float32)
+            else:
+                read = partial(read, context_parallel=parallel)
+                output, _, max_logit = self._attend(read, segments)
             output = self._swapped(output)
         return (output, max_logit) if self.return_max_logit else output
 
-    def _attend(self, read: Callable[..., Call], segments: Any, layout: str) -> Results:
-        if hasattr(segments, "shape") and (segments.ndim != 2 or segments.dtype == bool):
-            query, key = read(None).operands[:2]
-            batch, q_length, heads, _ = query.shape
-            allowed = te_fields.allowed_by(segments, batch, heads, q_length, key.shape[1])
-            alignment = te_fields.band(self.attn_mask_type, self.window_size).alignment
-            return attend_masked(read, allowed, alignment == "bottom_right")
-        try:
+    def _attend(self, read: Callable[..., Call], segments: Any) -> Results:
+        if not te_fields.is_dense_mask(segments):
             return attend(read(segments))
-        except UnsupportedError:
-            if layout.startswith("t") or segments is None or self.max_segments_per_seq is not None:
-                raise
-        # This GPU cannot serve any number of documents. The layout promises one, as it does to TE.
-        return attend(read(segments, max_segments_per_seq=1))
+        query, key = read(None).operands[:2]
+        batch, q_length, heads, _ = query.shape
+        allowed = te_fields.allowed_by(segments, batch, heads, q_length, key.shape[1])
+        alignment = te_fields.band(self.attn_mask_type, self.window_size).alignment
+        return attend_masked(read, allowed, alignment == "bottom_right")
 
     def _swapped(self, array: Any) -> Any:
         return array.swapaxes(0, 1) if self.transpose_batch_sequence else array
@@ -173,6 +165,7 @@ class DotProductAttention(nn.Module):
         rate = scalars.real("attention_dropout", self.attention_dropout)
         rate = 0.0 if scalars.flag("deterministic", deterministic) else rate
         band = te_fields.band(self.attn_mask_type, self.window_size)
+        te_fields.check_lone_query(band, query.shape[1], key.shape[1])
         return partial(
             read_call,
             query,

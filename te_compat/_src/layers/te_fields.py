@@ -10,6 +10,8 @@ from te_compat._src.arguments import scalars
 from te_compat._src.context_parallel import ContextParallel
 from te_compat._src.jax_ext import meshes
 from te_compat._src.segments.arrays import Array, as_array, namespace
+from te_compat._src.segments.ids import read_sides
+from te_compat._src.segments.sources import is_descriptor
 from te_compat.errors import ArgumentError, ArgumentTypeError
 
 _MASK_TYPES = {
@@ -56,6 +58,38 @@ def band(attn_mask_type: Any, window_size: Any) -> Band:
     bounds = (scalars.integer("window_size", bound, least=-1) for bound in window_size)
     left, right = (None if bound < 0 else bound for bound in bounds)
     return Band(causal, alignment, (left, 0 if causal else right))
+
+
+def check_lone_query(band: Band, q_length: int, kv_length: int) -> None:
+    if q_length == 1 < kv_length and band.alignment == "top_left" and band.window != (None, None):
+        raise ArgumentError(
+            f"One query over {kv_length} keys may stand at the first key or at the last, and "
+            "causality or a window depends on which. To decode, pass attn_mask_type="
+            '"padding_causal_bottom_right". For the first key, call fused_attention with '
+            'causal_alignment="top_left".'
+        )
+
+
+def is_dense_mask(segments: Any) -> bool:
+    return hasattr(segments, "shape") and (segments.ndim != 2 or segments.dtype == bool)
+
+
+def fit(query: Any, key: Any, segments: Any, parallel: ContextParallel | None) -> bool:
+    """Whether the query and key have the sizes that the segments and the ranks ask for."""
+    (batch, q_length), kv_length = query.shape[:2], key.shape[1]
+    if parallel and not parallel._order.fits(q_length):
+        return False
+    if is_dense_mask(segments):
+        found, wanted = segments.shape[:1] + segments.shape[-2:], (batch, q_length, kv_length)
+        return segments.ndim < 4 or all(n in (1, m) for n, m in zip(found, wanted, strict=True))
+    if is_descriptor(segments):
+        if not np.size(segments.segment_ids[0]):
+            return np.shape(segments.seqlens[0])[:1] == (batch,)
+        segments = tuple(segments.segment_ids)
+    if segments is None:
+        return True
+    sides = read_sides("sequence_descriptor", segments)
+    return (sides[0].shape, sides[-1].shape) == ((batch, q_length), (batch, kv_length))
 
 
 def layout(qkv_layout: Any) -> str:

@@ -84,6 +84,12 @@ def take(array: Array, index: Array) -> Array:
     return xp.take_along_axis(array, xp.clip(index, 0, array.shape[1] - 1), axis=1)
 
 
+def last_before(flags: Array) -> Array:
+    """For each column, the last column before it that is flagged, or -1."""
+    xp = namespace(flags)
+    return previous(cummax(xp.where(flags, columns(flags) + 1, 0))) - 1
+
+
 def put(width: int, index: Array, values: Array, *, where: Array, fill: int = 0) -> Array:
     """Scatter `values` to `index` in new int32 rows of `width`, which are filled with `fill`.
 

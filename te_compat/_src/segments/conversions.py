@@ -3,6 +3,8 @@
 import sys
 from typing import Any
 
+import numpy as np
+
 from te_compat._src.arguments import scalars
 from te_compat._src.segments.arrays import (
     Array,
@@ -10,10 +12,12 @@ from te_compat._src.segments.arrays import (
     columns,
     cummax,
     cumsum,
+    last_before,
     namespace,
     on_host,
     previous,
     put,
+    take,
 )
 from te_compat._src.segments.bad_rows import Fault, find_bad_rows
 from te_compat._src.segments.lengths import as_int32
@@ -26,11 +30,12 @@ def to_segment_ids(
     """Segment ids from exactly one of `positions`, `lengths` and `cu_seqlens`.
 
     Args:
-        positions: ``[batch, length]``. A document starts at each 0, and at a row's first token.
+        positions: ``[batch, length]``. They go up by one along a document, and return to the row's
+            lowest position where the next starts. A row's first document may start anywhere.
             Negative positions are padding.
         lengths: ``[batch, documents]``. A length of 0 or less is an unused slot.
-        cu_seqlens: ``[documents + 1]`` for one row, or ``[batch, documents + 1]``: where each
-            document starts, and where the last ends. Fill a row up with its last value, 0 or -1.
+        cu_seqlens: ``[documents + 1]`` for one row, or ``[batch, documents + 1]``: 0, and then
+            where each document ends. Fill a row up with its last value, 0 or -1.
         length: The length of a row. Needed with `lengths` and `cu_seqlens`.
 
     Returns:
@@ -39,7 +44,7 @@ def to_segment_ids(
         row that does not fit becomes a bad row, for which `fused_attention` gives NaN.
 
     Raises:
-        SegmentError: The input is concrete, and a row's documents do not fit or run backwards.
+        SegmentError: The input is concrete, and a row does not follow these rules or does not fit.
         ArgumentError: An argument has the wrong type, shape or value.
     """
     given = {"positions": positions, "lengths": lengths, "cu_seqlens": cu_seqlens}
@@ -71,6 +76,12 @@ def _convert(name: str, value: Any, length: int | None) -> Array:
     array = as_int32(name, as_array(name, value))
     if name == "cu_seqlens" and array.ndim == 1:
         array = array[None]
+    if name == "positions" and array.ndim == 3:
+        raise ArgumentError(
+            f"positions must be [batch, length], not {array.shape}. Positions with several axes, "
+            "as in M-RoPE, repeat and jump inside an image, so no axis shows the documents. Pass "
+            "each token's index in its document, or the documents' lengths."
+        )
     if array.ndim != 2 or not len(array) or array.shape[1] < 1 + (name == "cu_seqlens"):
         raise ArgumentError(
             f"{name} must have one row for each row of the batch, and none empty, not the shape "
@@ -83,11 +94,36 @@ def _convert(name: str, value: Any, length: int | None) -> Array:
             raise ArgumentError(
                 f"length is {length}, but positions has {array.shape[1]} columns. Leave length out."
             )
-        real = array >= 0
-        return namespace(array).where(real, cumsum(real & ((array == 0) | ~previous(real))), 0)
+        return _from_positions(array)
     if length is None:
         raise ArgumentError(f"{name} does not show how long a row is. Pass that as length.")
     return (_from_lengths if name == "lengths" else _from_offsets)(array, length)
+
+
+def _from_positions(positions: Array) -> Array:
+    xp, real = namespace(positions), positions >= 0
+    before = last_before(real)
+    step = positions - take(positions, before)
+    lowest = xp.where(real, positions, np.iinfo(np.int32).max).min(axis=1, keepdims=True)
+    # Loaders fill padding with 0 or 1. Any other position that repeats is that of an image.
+    restarts = (positions == lowest) & ((step != 0) | (lowest <= 1))
+    opens = real & ((before < 0) | restarts)
+    # Padding inside a document may be counted or not.
+    odd = real & ~opens & (step != 1) & (step != columns(positions) - before)
+
+    def cause(row: int) -> str:
+        at = odd[row].argmax()
+        return (
+            f"the position {positions[row, at]} follows {positions[row, before[row, at]]} at token "
+            f"{at}, so it may start a document, go on with one, or be padding"
+        )
+
+    way_out = (
+        "Make the positions of padding negative, and count every document from the same number. "
+        "If positions jump or repeat inside a document, as in M-RoPE, pass lengths instead."
+    )
+    bad = find_bad_rows([Fault(odd.any(axis=1), cause, way_out)])
+    return _spoiled(xp.where(real, cumsum(opens), 0), bad)
 
 
 def _from_lengths(lengths: Array, length: int) -> Array:
@@ -105,7 +141,15 @@ def _from_offsets(offsets: Array, length: int) -> Array:
         lambda _: "its cu_seqlens are negative or decrease",
         "Give the running sum of the lengths, starting with 0; or pass the lengths as lengths.",
     )
-    return _from_extents(highest[:, :-1], highest[:, 1:], length, [backwards])
+    late = Fault(
+        offsets[:, 0] > 0,
+        lambda row: (
+            f"its cu_seqlens start with {offsets[row, 0]}, so the tokens before that may be a "
+            "document or padding"
+        ),
+        "Put a 0 in front for a document. For left padding, pass positions with -1 there.",
+    )
+    return _from_extents(highest[:, :-1], highest[:, 1:], length, [backwards, late])
 
 
 def _from_extents(starts: Array, ends: Array, length: int, faults: list[Fault]) -> Array:
@@ -117,6 +161,11 @@ def _from_extents(starts: Array, ends: Array, length: int, faults: list[Fault]) 
     )
     bad = find_bad_rows([*faults, too_long])
     ids = cummax(put(length, xp.maximum(starts, 0), columns(starts) + 1, where=ends > starts))
-    ids = xp.where(columns(ids) < ends[:, -1:], ids, 0)
-    # A row with both 0 and -1 is bad to whatever reads ids, with or without a limit.
-    return ids if on_host(bad) else xp.where(bad[:, None], columns(ids) % 2 - 1, ids)
+    return _spoiled(xp.where(columns(ids) < ends[:, -1:], ids, 0), bad)
+
+
+def _spoiled(ids: Array, bad: Array) -> Array:
+    """A row of zeros with a -1 inside is bad to whatever reads ids, with any limit or pad_id."""
+    if on_host(bad):
+        return ids
+    return namespace(ids, bad).where(bad[:, None], -(columns(ids) == 1).astype(np.int32), ids)

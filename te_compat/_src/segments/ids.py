@@ -23,6 +23,8 @@ class Ids(NamedTuple):
     faults: list[Fault]
     side: str
     """Names the side in messages; empty for self-attention."""
+    doubts_zero: bool
+    """Nobody said that 0 is padding, so it may be the id of a document."""
 
 
 def read_rows(name: str, value: Any) -> Array:
@@ -60,7 +62,7 @@ def read_sides(name: str, value: Any) -> tuple[Array, ...]:
     return q, kv
 
 
-def classify(sides: tuple[Array, ...], pad_id: int, *, for_jit: bool = False) -> list[Ids]:
+def classify(sides: tuple[Array, ...], pad_id: int | None, *, for_jit: bool = False) -> list[Ids]:
     """Find the padding of each side. With `for_jit`, ids that JAX would truncate are a fault."""
     for_jit = for_jit or not on_host(*sides)
     names = [""] if len(sides) == 1 else [QUERY_SIDE, KEY_SIDE]
@@ -69,8 +71,9 @@ def classify(sides: tuple[Array, ...], pad_id: int, *, for_jit: bool = False) ->
     ]
 
 
-def _classify(values: Array, pad_id: int, side: str, for_jit: bool) -> Ids:
-    xp = namespace(values)
+def _classify(values: Array, given_pad_id: int | None, side: str, for_jit: bool) -> Ids:
+    xp, pad_id = namespace(values), given_pad_id or 0
+    doubts_zero = given_pad_id is None and values.dtype.kind != "b"
     faults = []
     if values.dtype.kind == "b":
         values = values.astype(np.int32)
@@ -107,7 +110,7 @@ def _classify(values: Array, pad_id: int, side: str, for_jit: bool) -> Ids:
             "Pass pad_id=-1 if documents are numbered from 0; else pad with one value.",
         )
     )
-    return Ids(values, ~padding, faults, side)
+    return Ids(values, ~padding, faults, side, doubts_zero)
 
 
 def _odd_values(values: Array, odd: Array, cause: str, suggestion: str) -> Fault:

@@ -94,20 +94,32 @@ def as_int32(name: str, array: Array) -> Array:
 def read_lengths(lengths: Any, offsets: Any, batch: int, q_length: int, kv_length: int) -> Lengths:
     """Read a descriptor's ``seqlens`` and ``seq_offsets`` pairs."""
     q, kv = _read_pair("seqlens", lengths, batch)
-    slots = q.shape[1]
-    starts = None
-    if np.size(offsets[0]):
-        starts = _read_pair("seq_offsets", offsets, batch, slots)
-    if kv.shape != q.shape or any(side.shape[1] != slots for side in starts or (np.empty((0, 1)),)):
+    counts = [q.shape[1], kv.shape[1]]
+    starts = _read_pair("seq_offsets", offsets, batch) if np.size(offsets[0]) else None
+    offered = [side.shape[1] for side in starts] if starts else [1, 1]
+    if offered[0] < counts[0] or offered[1] < counts[1]:
         raise ArgumentError(
-            "A descriptor needs one length a row, or as many lengths for keys as for queries and "
-            f"an offset for each. Found lengths of shape {q.shape} and {kv.shape}, and offsets of "
-            f"shape {np.shape(offsets[0])} and {np.shape(offsets[1])}."
+            "A descriptor needs one length a row, or an offset for each length. Found lengths of "
+            f"shape {q.shape} and {kv.shape}, and offsets of shape {np.shape(offsets[0])} and "
+            f"{np.shape(offsets[1])}."
         )
-    return Lengths((q, kv), starts, (q_length, kv_length))
+    slots = max(counts)
+    return Lengths(
+        _with_slots((q, kv), slots), starts and _with_slots(starts, slots), (q_length, kv_length)
+    )
 
 
-def _read_pair(field: str, pair: Any, batch: int, slots: int | None = None) -> tuple[Array, Array]:
+def _with_slots(pair: tuple[Array, Array], slots: int) -> tuple[Array, Array]:
+    """The sides are paired slot by slot, so the one with fewer gets unused ones."""
+
+    def fit(side: Array) -> Array:
+        return namespace(side).pad(side[:, :slots], ((0, 0), (0, max(slots - side.shape[1], 0))))
+
+    q = fit(pair[0])
+    return q, q if pair[1] is pair[0] else fit(pair[1])
+
+
+def _read_pair(field: str, pair: Any, batch: int) -> tuple[Array, Array]:
     def read(value: Any) -> Array:
         array = as_int32(f"segments.{field}", as_array(f"segments.{field}", value))
         if array.ndim not in (1, 2) or len(array) != batch or not array.size:
@@ -115,7 +127,7 @@ def _read_pair(field: str, pair: Any, batch: int, slots: int | None = None) -> t
                 f"segments.{field} must have shape [{batch}] or [{batch}, documents], "
                 f"not {array.shape}."
             )
-        return array.reshape(batch, -1)[:, :slots]
+        return array.reshape(batch, -1)
 
     q = read(pair[0])
     return q, q if pair[1] is pair[0] else read(pair[1])

@@ -1,29 +1,49 @@
 """Reading documents out of a dense mask, and proving that they say all that the mask says."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from te_compat._src.segments.arrays import Array, columns, cummax, cumsum, namespace, previous
-from te_compat._src.segments.bad_rows import Fault
 from te_compat._src.segments.ids import classify
 from te_compat._src.segments.runs import find_runs
+from te_compat._src.segments.spans import RowLengths
+
+
+class Band(NamedTuple):
+    """The keys around a diagonal. With `ends`, that goes through a row's last query and key."""
+
+    left: int | None
+    right: int | None
+    ends: RowLengths
+
+    def holds(self, ahead: Array) -> Array:
+        left, right = self.left, self.right
+        return (left is None or ahead >= -left) & (right is None or ahead <= right)
+
+
+def ends(allowed: Array) -> RowLengths:
+    """One past the last query and key in use, for ``bool[batch, heads, q, kv]``."""
+    xp, used = namespace(allowed), (allowed.any(axis=(1, 3)), allowed.any(axis=(1, 2)))
+    return RowLengths(*(xp.where(side, columns(side) + 1, 0).max(axis=1) for side in used))
 
 
 def documents(
-    allowed: Array, left: int | None, right: int | None, bottom_right: bool, limit: int | None
-) -> tuple[tuple[Array, Array], Fault]:
+    allowed: Array, band: Band, left: int | None, limit: int | None
+) -> tuple[tuple[Array, Array], Array]:
     """The ``(q_ids, kv_ids)`` for ``bool[batch, q, kv]``, and the rows that have none.
 
-    `left`, `right` and `bottom_right` give the band around the diagonal that applies besides the
-    mask. Rows that have no ids, or more than `limit` documents, become all padding.
+    Within each document, `band` then shows just the keys that the mask and the row's own band
+    show. That one reaches `left` keys back. Rows that have no such ids, or more than `limit`
+    documents, become all padding.
     """
-
-    def band(ahead: Array) -> Array:
-        return (left is None or ahead >= -left) & (right is None or ahead <= right)
-
-    xp, length = namespace(allowed), allowed.shape[2]
+    xp, length, (q_end, kv_end) = namespace(allowed), allowed.shape[2], band.ends
     key = xp.arange(length, dtype=np.int32)[None, None]
-    if not bottom_right:  # That diagonal is the row's, and does not depend on the documents.
-        allowed = allowed & band(key - columns(allowed)[..., None])
+    ahead, bottom_right = key - columns(allowed)[..., None], band.ends.are_given
+    if q_end is not None:
+        ahead = ahead + (q_end - kv_end)[:, None, None]
+    meant = allowed & band._replace(left=left).holds(ahead)
+    allowed = allowed if bottom_right else meant
     first = xp.where(allowed, key, length).min(axis=2)
     stop = xp.where(allowed, key + 1, 0).max(axis=2)
     # A query that shares no key with the one before it opens a document.
@@ -36,17 +56,7 @@ def documents(
     inside = step * (kv.positions()[:, None, ::step] - q.positions()[:, ::step, None])
 
     same = (q_ids[..., None] == kv_ids[:, None]) & (q_ids[..., None] > 0)
-    meant = allowed & band(inside) if bottom_right else allowed
-    differs = (meant != (same & band(inside))) | (allowed & ~same)
+    differs = meant != (same & band.holds(inside))
     scattered = (kv.count != q.count) | ((kv_ids > 0) & (kv_ids < cummax(kv_ids))).any(axis=1)
     bad = differs.any(axis=(1, 2)) | scattered | (q.count > (limit or q_ids.shape[1]))
-    fault = Fault(
-        bad,
-        lambda _: (
-            "its dense mask is more than padding and a few documents, and is too large for the "
-            "layer to compile a second kernel that takes any mask"
-        ),
-        "Pass segment ids, with causality in attn_mask_type and a window in window_size; or call "
-        "fused_attention with this mask.",
-    )
-    return (xp.where(bad[:, None], 0, q_ids), xp.where(bad[:, None], 0, kv_ids)), fault
+    return (xp.where(bad[:, None], 0, q_ids), xp.where(bad[:, None], 0, kv_ids)), bad

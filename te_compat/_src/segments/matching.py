@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from te_compat._src.segments import holes
 from te_compat._src.segments.arrays import Array, columns, cummax, namespace, previous, put, take
 from te_compat._src.segments.bad_rows import Fault
 from te_compat._src.segments.ids import sort_keys
@@ -21,6 +22,7 @@ class Matching(NamedTuple):
     """Rows in which an id forms several runs on one side."""
     crossed: Array
     """Rows whose shared ids come in different orders."""
+    holes: list[Fault]
 
     def faults(self, rows: Array | bool = True) -> list[Fault]:
         """The faults of the pairing, in `rows` alone."""
@@ -72,4 +74,5 @@ def match(q: Runs, kv: Runs, limit: int | None) -> Matching:
         partner,
         repeated=(equal & ~paired).any(axis=1),
         crossed=((partner >= 0) & (partner < cummax(partner))).any(axis=1),
+        holes=[holes.fault(q, q_start, q_length), holes.fault(kv, kv_start, kv_length)],
     )

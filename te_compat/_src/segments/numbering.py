@@ -5,7 +5,7 @@ import operator
 
 import numpy as np
 
-from te_compat._src.segments import tags
+from te_compat._src.segments import holes, tags
 from te_compat._src.segments.arrays import (
     Array,
     columns,
@@ -28,18 +28,18 @@ def renumber(
     sides: tuple[Array, ...],
     positions: tuple[Array, ...] | None,
     *,
-    pad_id: int,
+    pad_id: int | None,
     limit: int | None,
     unpacked: bool,
     order: Order | None,
-) -> tuple[list[Array], list[Array]]:
-    """The int32 ids and positions of each side. A traced bad row becomes tagged padding.
+) -> tuple[list[Array], list[Array], Array]:
+    """The int32 ids and positions of each side, and the bad rows, which become tagged padding.
 
     With `order` the results are in that order, and so must the arguments be if there are positions.
     """
     xp = namespace(*sides, *(positions or ()))
     if order and positions is not None:
-        sides, positions = (tuple(map(order.restore, arrays)) for arrays in (sides, positions))
+        sides, positions = (tuple(order.restore_sides(arrays)) for arrays in (sides, positions))
     runs = [find_runs(ids) for ids in classify(sides, pad_id)]
     numbers, counts = [side.number for side in runs], [side.count for side in runs]
     by_runs: Array = np.ones(len(sides[0]), bool)
@@ -63,6 +63,10 @@ def renumber(
         counts = [xp.where(by_runs, *both) for both in zip(counts, distinct, strict=True)]
 
     for side, count in zip(runs, counts, strict=True):
+        slots = slots_for(side.count, side.number.shape[1], limit)
+        hole = holes.fault(side, *side.extents(slots))
+        # Reordering puts a row's padding between the pieces of its documents.
+        faults.append(hole._replace(rows=hole.rows & by_runs))
         faults += side._replace(count=count).faults(limit)
         if unpacked:
             faults.append(_not_unpacked(side, count, by_runs))
@@ -72,7 +76,8 @@ def renumber(
     if ranks is not None:
         numbers = [xp.where(by_runs[:, None], *both) for both in zip(numbers, ranks, strict=True)]
 
-    good = ~find_bad_rows(faults)[:, None]
+    bad = find_bad_rows(faults)
+    good = ~bad[:, None]
     numbers = [xp.where(good, number, 0) for number in numbers]
     if positions is not None:
         places = [given.astype(np.int32) for given in positions]
@@ -87,13 +92,13 @@ def renumber(
             for place, side in zip(places, runs, strict=True)
         ]
     if order:
-        return list(map(order.reorder, numbers)), list(map(order.reorder, places))
-    return numbers, places
+        return order.reorder_sides(numbers), order.reorder_sides(places), bad
+    return numbers, places, bad
 
 
 def _marked_tokens(runs: Runs) -> Array:
     """The tokens that say that a row is bad: its real ones, or all if it has none."""
-    return runs.ids.real | (runs.count == 0)[:, None]
+    return runs.may_be_real() | (runs.count == 0)[:, None]
 
 
 def _ranks(runs: list[Runs]) -> tuple[list[Array], list[Array]]:

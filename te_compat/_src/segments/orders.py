@@ -3,6 +3,7 @@
 In each of them a rank's tokens keep their order, so a document stays one run on every rank.
 """
 
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -19,14 +20,21 @@ class Order(NamedTuple):
     stripe: int = 1
     """The tokens in a stripe."""
 
+    @property
+    def _chunks(self) -> int:
+        return self.ranks * (2 if self.kind == "mirrored" else 1)
+
+    def fits(self, length: int) -> bool:
+        """Whether a row of this length can be dealt out."""
+        return length % (self._chunks * self.stripe) == 0
+
     def chunk_size(self, length: int) -> int:
-        chunks = self.ranks * (2 if self.kind == "mirrored" else 1)
-        if length % (chunks * self.stripe):
+        if not self.fits(length):
             raise ArgumentError(
                 f"Context parallelism over {self.ranks} devices needs a length that is a multiple "
-                f"of {chunks * self.stripe}, not {length}. Pad the rows."
+                f"of {self._chunks * self.stripe}, not {length}. Pad the rows."
             )
-        return length // chunks
+        return length // self._chunks
 
     def chunk_starts(self, rank: Array, length: int) -> list[Array]:
         """Where each of the rank's chunks starts in the row. Not for the striped order."""
@@ -50,10 +58,23 @@ class Order(NamedTuple):
     def restore(self, array: Array, axis: int = 1) -> Array:
         return self._permute(array, axis, inverse=True)
 
+    def reorder_sides(self, sides: Sequence[Array]) -> list[Array]:
+        """The queries' array, and any for the keys. Keys that do not fit are not dealt out."""
+        return self._permute_sides(sides, inverse=False)
+
+    def restore_sides(self, sides: Sequence[Array]) -> list[Array]:
+        return self._permute_sides(sides, inverse=True)
+
+    def _permute_sides(self, sides: Sequence[Array], inverse: bool) -> list[Array]:
+        return [
+            side if at and not self.fits(side.shape[1]) else self._permute(side, 1, inverse)
+            for at, side in enumerate(sides)
+        ]
+
     def restore_logits(self, array: Array | None) -> Array | None:
-        """Restore both token axes of a bias or a mask, unless they are broadcast."""
+        """Restore both token axes of a bias or a mask, as far as they are dealt out."""
         for axis in 2, 3:
-            if array is not None and array.shape[axis] > 1:
+            if array is not None and self.fits(array.shape[axis]):
                 array = self.restore(array, axis)
         return array
 

@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from te_compat._src.segments.arrays import Array, columns, namespace, previous, take
+from te_compat._src.segments.arrays import Array, columns, last_before, namespace, previous, take
 from te_compat._src.segments.bad_rows import Fault
 from te_compat._src.segments.runs import Runs
 
 
 def in_order(runs: Runs, positions: Array) -> Array:
-    """The rows whose positions restart with each run, or count straight along the row.
+    """The rows whose positions restart with each run, count straight along the row, or skip holes.
 
     A reordered row that splits a document does neither: only one of the pieces starts at the
     first position, which is 0 or 1. The token in column 0 may continue a document from the row
@@ -20,7 +20,21 @@ def in_order(runs: Runs, positions: Array) -> Array:
     restarts = ~(runs.opens & (column > 0) & (positions != first)).any(axis=1)
     shift = positions - column
     straight = ~(real & (shift != take(shift, xp.argmax(real, axis=1)[:, None]))).any(axis=1)
-    return restarts | straight
+    return restarts | straight | _skip_holes(runs, positions, first)
+
+
+def _skip_holes(runs: Runs, positions: Array, first: Array) -> Array:
+    """The rows whose positions count the real tokens of each document, with padding inside one.
+
+    Reordering a short document gives that too. But then each piece is one token, or the second
+    opens a rank's share of the row.
+    """
+    xp, real, before = namespace(runs.opens, positions), runs.ids.real, last_before(runs.ids.real)
+    goes_on = real & (before >= 0) & (take(runs.ids.values, before) == runs.ids.values)
+    wanted = xp.where(goes_on, take(positions, before) + 1, first)
+    counts = ~(real & (before >= 0) & (positions != wanted)).any(axis=1)
+    resumes = xp.maximum(xp.argmax(goes_on & runs.opens, axis=1), 1)
+    return counts & (real.shape[1] % resumes != 0) & (goes_on & ~runs.opens).any(axis=1)
 
 
 def reordered(runs: Runs, positions: Array, repeats: Array) -> Fault:

@@ -29,7 +29,28 @@ class Runs(NamedTuple):
     """Documents in each row."""
 
     def faults(self, limit: int | None) -> list[Fault]:
-        return self.ids.faults + over_limit(self.count, limit, self.ids.side)
+        from_zero = Fault(
+            self._counts_from_zero(),
+            lambda _: (
+                f"it starts with the id 0 and has more documents{self.ids.side}, so 0 may be left "
+                "padding or the first document"
+            ),
+            "Pass pad_id=-1 if documents are numbered from 0, or pad_id=0 if 0 is padding. For a "
+            "layer, pass it to segment_descriptor.",
+        )
+        faults = [*self.ids.faults, *[from_zero] * self.ids.doubts_zero]
+        return faults + over_limit(self.count, limit, self.ids.side)
+
+    def may_be_real(self) -> Array:
+        """The tokens that are not known to be padding. In a bad row, a 0 may be a document."""
+        is_zero = self.ids.values == 0
+        if not self.ids.doubts_zero:
+            return self.ids.real
+        is_in_doubt = self._counts_from_zero() | (self.ids.values < 0).any(axis=1)
+        return self.ids.real | (is_zero & is_in_doubt[:, None])
+
+    def _counts_from_zero(self) -> Array:
+        return (self.ids.values[:, 0] == 0) & (self.count > 1)
 
     def positions(self) -> Array:
         """Each token's place in its document; 0 at padding."""

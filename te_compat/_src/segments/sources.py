@@ -4,7 +4,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from te_compat._src.segments import tags
+from te_compat._src.segments import holes, tags
 from te_compat._src.segments.arrays import Array, as_array, columns, namespace, on_host, take
 from te_compat._src.segments.bad_rows import Fault, find_bad_rows, unequal_sides
 from te_compat._src.segments.ids import classify, read_sides
@@ -25,7 +25,7 @@ class Segments(NamedTuple):
     sides: tuple[Array, ...]
     positions: Array | None = None
     """The query positions, if the ids came in a descriptor."""
-    pad_id: int = 0
+    pad_id: int | None = None
     is_right_padded: bool = False
     """Each row is known to hold one document, which starts at its first token."""
 
@@ -41,11 +41,11 @@ class Segments(NamedTuple):
         sides, positions = self.sides, self.positions
         limit = 1 if self.is_right_padded else limit
         if order and positions is not None:
-            sides, positions = tuple(map(order.restore, sides)), order.restore(positions)
+            sides, positions = tuple(order.restore_sides(sides)), order.restore(positions)
         runs = [find_runs(ids) for ids in classify(sides, self.pad_id)]
         faults = [fault for side in runs for fault in side.faults(limit)]
         q, kv = runs[0], runs[-1]
-        real = q.ids.real
+        real = q.may_be_real()
         if positions is not None:
             real = real | (positions.astype(np.int32) == tags.BAD_ROW)
             faults.append(_tagged(real & ~q.ids.real))
@@ -54,6 +54,7 @@ class Segments(NamedTuple):
         if q is kv or same_sides:
             extents = q.extents(slots_for(q.count, q.number.shape[1], limit))
             spans = Spans(*extents, *extents)
+            faults.insert(0, holes.fault(q, *extents))
             if q is not kv:
                 faults.append(unequal_sides((q.ids.values, kv.ids.values)))
             if positions is not None:
@@ -61,6 +62,7 @@ class Segments(NamedTuple):
             return spans.without(find_bad_rows(faults), real)
 
         matching = match(q, kv, limit)
+        faults[:0] = matching.holes
         crossing = np.ones(len(q.count), bool)
         if positions is not None and q.number.shape == kv.number.shape:
             # A descriptor always has two sides, so only equal ids show self-attention.
@@ -98,12 +100,14 @@ def is_descriptor(value: Any) -> bool:
     return all(hasattr(value, field) for field in _DESCRIPTOR_FIELDS)
 
 
-def read_source(segments: Any, pad_id: int, batch: int, q_length: int, kv_length: int) -> Source:
+def read_source(
+    segments: Any, pad_id: int | None, batch: int, q_length: int, kv_length: int
+) -> Source:
     """Check `segments` against the operands' shapes. Concrete arrays come to the host."""
     if not is_descriptor(segments):
         _refuse_other_arguments(segments, batch, q_length)
         source = Segments(read_sides("segments", segments), pad_id=pad_id)
-    elif pad_id > 0 and (tags.layout_of(segments) or np.size(segments.segment_ids[0]) == 0):
+    elif (pad_id or 0) > 0 and (tags.layout_of(segments) or np.size(segments.segment_ids[0]) == 0):
         raise ArgumentError(
             f"pad_id={pad_id} applies to plain ids; a descriptor pads with 0. "
             "Pass pad_id to segment_descriptor alone."
@@ -143,8 +147,8 @@ def _refuse_other_arguments(segments: Any, batch: int, q_length: int) -> None:
     )
 
 
-def _read_descriptor(descriptor: Any, pad_id: int) -> Segments:
-    sides = read_sides("segments.segment_ids", tuple(descriptor.segment_ids))
+def _read_descriptor(descriptor: Any, pad_id: int | None) -> Segments:
+    sides = read_sides("segments.segment_ids", tuple(tags.unchecked_ids(descriptor)))
     positions = as_array("segments.segment_pos", descriptor.segment_pos[0])
     if positions.shape != sides[0].shape:
         raise ArgumentError(

@@ -45,7 +45,8 @@ class Spans(NamedTuple):
     kv_start: Array
     kv_length: Array
     nan_tokens: Array | None = None
-    """``int32[batch, 2]``: the two tokens of a bad row that get NaN. Past the end if it is good."""
+    """``int32[batch, 2]``: the first token of a bad row that gets NaN, and one past the last. The
+    range of a good row is empty."""
 
     def with_slots(self, slots: int) -> "Spans":
         """Cut or pad each row to this many slots."""
@@ -62,16 +63,16 @@ class Spans(NamedTuple):
         )
 
     def without(self, bad: Array, real: Array) -> "Spans":
-        """Empty the `bad` rows, and mark the first and last of their `real` queries."""
+        """Empty the `bad` rows, and mark their queries from the first `real` one to the last."""
         spans = self.only(~bad[:, None])
         if on_host(bad):  # A concrete bad row has already raised an error.
             return spans
         xp, column, length = namespace(bad), columns(real), real.shape[1]
         first = materialized(xp.where(real, column, length).min(axis=1))
         last = materialized(xp.where(real, column, -1).max(axis=1))
-        # A row without a real token is marked at its two ends.
-        ends = xp.stack([first, last], axis=1) % length
-        return spans._replace(nan_tokens=xp.where(bad[:, None], ends, length))
+        # A row without a real token is marked from end to end.
+        ends = xp.stack([first % length, last % length + 1], axis=1)
+        return spans._replace(nan_tokens=xp.where(bad[:, None], ends, 0))
 
     def cut_to(self, lengths: RowLengths) -> "Spans":
         """Make padding of the tokens past these lengths."""
@@ -94,8 +95,8 @@ class Spans(NamedTuple):
     def is_nan_token(self, q_length: int) -> Array:
         """``bool[batch, q_length]``: the queries that mark a bad row."""
         assert self.nan_tokens is not None
-        tokens = namespace(self.nan_tokens).arange(q_length, dtype=np.int32)
-        return (tokens[None, :, None] == self.nan_tokens[:, None]).any(axis=2)
+        tokens = namespace(self.nan_tokens).arange(q_length, dtype=np.int32)[None]
+        return (self.nan_tokens[:, :1] <= tokens) & (tokens < self.nan_tokens[:, 1:])
 
     def key_ranges(
         self, q_length: int, left: int | None, right: int | None, bottom_right: bool

@@ -46,7 +46,7 @@ def prepare(call: Call, spans: Spans | None) -> Prepared:
 
     def attend(operands: Operands, spans: Spans | None) -> Results:
         if parallel:
-            operands = all_to_all.shard_tokens(operands, parallel.axis)
+            operands = all_to_all.shard_tokens(operands, parallel)
         # Spans are small, so remat keeps them. Some JAX releases then move them out of a scan.
         spans = jax.tree.map(lambda x: remat.saved(x) if is_traced(x) else x, spans)
         results = _run(operands, spans, options, exchange, plan, peak_plan)

@@ -24,6 +24,7 @@ from te_compat._src.te.refusals import Refusal
 def attend(
     call: KernelCall, backward_refusal: Refusal | None, operands: Operands, spans: Spans | None
 ) -> Results:
+    call = replace(call, fills_rows=spans is None)
     inputs, known = meshes.vary_together(_inputs(call, operands, spans)), None
     if call.keeps_lse or call.options.dropout_rate:
         # These run the same forward pass with or without a gradient, so it can stand outside the
@@ -32,7 +33,7 @@ def attend(
     output = _attend(call, backward_refusal, inputs, known).reshape(*operands.query.shape[:3], -1)
     if known is None or not call.options.returns_lse:
         return Results(output)
-    return Results(output, _clean_lse(call, known, inputs.spans))
+    return Results(output, _clean_lse(call, _lse(call, inputs, known), known.output, inputs.spans))
 
 
 def _inputs(call: KernelCall, operands: Operands, spans: Spans | None) -> Inputs:
@@ -97,6 +98,50 @@ def _attend_backward(
 _attend.defvjp(_attend_forward, _attend_backward)
 
 
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _lse(call: KernelCall, inputs: Inputs, known: Outputs) -> jax.Array:
+    return _by_token(call, known.lse)
+
+
+def _lse_forward(call: KernelCall, *primals: Any) -> tuple[jax.Array, tuple[Inputs, Outputs]]:
+    inputs, known = jax.tree.map(lambda primal: primal.value, primals)
+    spans = inputs.spans and inputs.spans._replace(nan_tokens=None)
+    return _by_token(call, known.lse), (inputs._replace(spans=spans, seeds=None), known)
+
+
+@standard_flags()
+def _lse_backward(
+    call: KernelCall, residuals: tuple[Inputs, Outputs], cotangent: Any
+) -> tuple[Inputs | None, None]:
+    """One more backward pass, unless the log-sum-exp is unused.
+
+    A logit's gradient is its weight times the cotangent. The kernel computes the weight times
+    ``d_output . (value - output)``, which is the same with these stand-ins.
+    """
+    if isinstance(cotangent, jax.custom_derivatives.SymbolicZero):
+        return None, None
+    inputs, outputs = residuals
+    first = jnp.zeros_like(outputs.output).at[..., 0].set(1)
+    stand_ins = BackwardInputs(
+        *meshes.vary_together(
+            (
+                inputs._replace(value=jnp.zeros_like(inputs.value), sinks=None),
+                outputs._replace(output=first),
+                (-cotangent[..., None] * first).astype(first.dtype),
+            )
+        )
+    )
+    plain = replace(call, backward=True, has_sinks=False)
+    query, key, _, bias = _backward_pass(plain, stand_ins)
+    d_sinks = None
+    if inputs.sinks is not None:
+        d_sinks = sinks.gradient_of_lse(_by_token(call, outputs.lse), inputs.sinks, cotangent)
+    return Inputs(query, key, stand_ins.inputs.value, bias, d_sinks), None
+
+
+_lse.defvjp(_lse_forward, _lse_backward, symbolic_zeros=True)
+
+
 def _residuals(call: KernelCall, inputs: Inputs) -> Outputs:
     """The forward pass, with all that the backward pass needs of it."""
     own = inputs._replace(sinks=None) if call.merges_sinks else inputs
@@ -118,15 +163,17 @@ def _by_token(call: KernelCall, lse: jax.Array | None) -> jax.Array:
     return lse if call.packed else lse.swapaxes(1, 2)
 
 
-def _clean_lse(call: KernelCall, outputs: Outputs, spans: Spans | None) -> jax.Array:
+def _clean_lse(
+    call: KernelCall, lse: jax.Array, output: jax.Array, spans: Spans | None
+) -> jax.Array:
     """Minus infinity outside the documents, and NaN where the output marks a bad row."""
     shape = call.batch, call.q_length, call.heads
-    lse = _by_token(call, outputs.lse).reshape(shape)
+    lse = lse.reshape(shape)
     if spans is None:
         return lse
     inside = spans.covers(call.q_length)
     inside = call.order.reorder(inside) if call.order else inside
-    is_marked = jnp.isnan(outputs.output[..., 0]).reshape(shape)
+    is_marked = jnp.isnan(output[..., 0]).reshape(shape)
     return jnp.where(is_marked, jnp.nan, jnp.where(inside[..., None], lse, -jnp.inf))
 
 

@@ -34,12 +34,16 @@ class KernelCall:
     """None without a bias."""
     bias_is_mask: bool = False
     """The bias is a constant, so the kernel may broadcast it and need not give its gradient."""
+    bias_is_centred: bool = False
+    """No query has a huge bias on all of its keys."""
     has_mask: bool = False
     has_sinks: bool = False
     merges_sinks: bool = False
     """There are sinks, but they are merged into the kernel's results afterwards."""
     starts_at_zero: bool = False
     """Every document is known to start at its row's first token."""
+    fills_rows: bool = False
+    """One document fills each row, although the layout would allow padding."""
     is_quadratic: bool = False
     """The caller passed a bias or a mask with an entry for each pair of query and key."""
     devices: int = 1

@@ -105,7 +105,7 @@ def explain(
         call,
         feature,
         needs,
-        _about_variables() + suggestion if answers else suggestion,
+        _with_variables(suggestion) if answers else suggestion,
         "; ".join(dict.fromkeys(reasons[:1] + reasons[-1:])),
     )
 
@@ -145,12 +145,15 @@ def _cause(call: KernelCall, has_plan: Callable[[KernelCall], bool]) -> tuple[st
     return "fused attention", *_ANY_KERNEL
 
 
-def _about_variables() -> str:
-    """A sentence on the variables that turn kernels off, if any is set."""
+def _with_variables(suggestion: str) -> str:
+    """Name the variables that turn kernels off, if any is set. The doctor would add nothing."""
     machine = capabilities.machine()
     switches = _SWITCHES + _ROCM_SWITCHES * (machine.installation.backend == "rocm")
     names = " and ".join(f"{name}=0" for name in switches if machine.is_zero(name))
-    return f"Some kernels are ruled out by {names}: unset that if you can. " if names else ""
+    if not names:
+        return suggestion
+    unset = f"Some kernels are ruled out by {names}: unset that if you can"
+    return unset if suggestion == _ANY_KERNEL[1] else f"{unset}. {suggestion}"
 
 
 @contextlib.contextmanager
@@ -159,7 +162,7 @@ def explaining(call: KernelCall) -> Iterator[None]:
     try:
         yield
     except bindings.RejectedError as error:
-        needs, advice = _ANY_KERNEL[0], _about_variables() + _ANY_KERNEL[1]
+        needs, advice = _ANY_KERNEL[0], _with_variables(_ANY_KERNEL[1])
         refusal = _refusal(call, "this fused attention call", needs, advice, str(error))
         raise refusal.error() from error.__cause__
 

@@ -40,12 +40,13 @@ def labels(call: KernelCall, inputs: Inputs) -> tuple[Any, Any]:
 def forward(call: KernelCall, inputs: Inputs) -> Outputs:
     inputs = _guard_offsets(call, _with_both_sides(inputs))
     batch, _, heads, _ = inputs.query.shape
-    output, lse, states = _run(call, inputs, _forward_in_pieces(call, inputs))
-    spans = inputs.spans
-    if spans is not None and call.layout == "padded":
-        output = _zero_padding(output, spans.q_length)
+    kernel, spans = _forward_in_pieces(call, inputs), inputs.spans
+    if spans is not None and _has_padding(call):
+        output, lse, states = _forward_with_padding(kernel, inputs, spans)
+    else:
+        output, lse, states = _run(call, inputs, kernel)
     if spans is not None and spans.nan_tokens is not None:
-        output = _write_nan(output, spans.nan_tokens)
+        output = _write_nan(output, spans)
     if not (call.backward or call.keeps_lse):
         return Outputs(output)
     assert lse is not None and states is not None
@@ -65,6 +66,9 @@ def backward(call: KernelCall, arrays: BackwardInputs) -> Gradients:
     inputs, outputs, cotangent = arrays
     assert outputs.lse is not None
     inputs = _with_both_sides(inputs)
+    if inputs.spans is not None and _has_padding(call):
+        cotangent = _zero_padding(cotangent, inputs.spans.q_length)
+        inputs = _with_zero_padding(inputs, inputs.spans)
     declared = jax.eval_shape(_forward_in_pieces(call, inputs), inputs)
     lse = outputs.lse.reshape(declared.lse.shape)
     states = bindings.unused_words(declared.rng_state.shape)
@@ -80,7 +84,7 @@ def backward(call: KernelCall, arrays: BackwardInputs) -> Gradients:
         return pieces.backward(call, partial(_backward_kernel, call), arrays)
 
     query, key, value, bias = _run(call, inputs, in_pieces)
-    if inputs.spans is not None and call.layout == "padded":
+    if inputs.spans is not None and _has_padding(call):
         query = _zero_padding(query, inputs.spans.q_length)
         key, value = (_zero_padding(x, inputs.spans.kv_length) for x in (key, value))
     if inputs.spans is not None and call.packed and detect().backend == "rocm":
@@ -88,6 +92,39 @@ def backward(call: KernelCall, arrays: BackwardInputs) -> Gradients:
         used = slots.covered(inputs.spans.kv_start, inputs.spans.kv_length, call.kv_length)
         key, value = (jnp.where(used[..., None, None], x, 0) for x in (key, value))
     return Gradients(query, key, value, bias)
+
+
+def _has_padding(call: KernelCall) -> bool:
+    """The unpacked kernel reads a row's padding, and a weight of zero does not keep NaN out."""
+    return call.layout == "padded" and not call.fills_rows
+
+
+def _forward_with_padding(
+    kernel: Callable[[Inputs], Outputs], inputs: Inputs, spans: Spans
+) -> Outputs:
+    """Zeroing a long cache takes longer than attending to it, so that waits until NaN shows."""
+
+    def run(inputs: Inputs) -> Outputs:
+        outputs = kernel(inputs)
+        return outputs._replace(output=_zero_padding(outputs.output, spans.q_length))
+
+    outputs = run(inputs)
+    return _redo_if(
+        jnp.isnan(outputs.output).any(), lambda _: run(_with_zero_padding(inputs, spans)), outputs
+    )
+
+
+def _with_zero_padding(inputs: Inputs, spans: Spans) -> Inputs:
+    return inputs._replace(
+        query=_zero_padding(inputs.query, spans.q_length),
+        key=_zero_padding(inputs.key, spans.kv_length),
+        value=_zero_padding(inputs.value, spans.kv_length),
+    )
+
+
+def _redo_if(test: jax.Array, change: Callable[[_Result], _Result], arrays: _Result) -> _Result:
+    """Otherwise the arrays stay where they are, and no pass is made over them."""
+    return jax.lax.cond(test, change, lambda arrays: arrays, arrays)
 
 
 def _forward_in_pieces(call: KernelCall, inputs: Inputs) -> Callable[[Inputs], Outputs]:
@@ -135,15 +172,14 @@ def _run(call: KernelCall, inputs: Inputs, kernel: Callable[[Inputs], _Result]) 
     return slots.with_fewest_slots(inputs.spans, heads, lambda x: kernel(inputs._replace(spans=x)))
 
 
-def _write_nan(output: jax.Array, tokens: jax.Array) -> jax.Array:
-    """Write in place, because a select over the whole output costs up to 7% of the attention.
+def _write_nan(output: jax.Array, spans: Spans) -> jax.Array:
+    """Only if a row is bad, because a select over the output costs up to 7% of the attention."""
+    assert spans.nan_tokens is not None
 
-    The indices are made distinct, so that --xla_gpu_deterministic_ops leaves the scatter alone.
-    """
-    batch, length = output.shape[:2]
-    repeated = (tokens == tokens[:, :1]) & (jnp.arange(2)[None] > 0)
-    at = jnp.arange(batch)[:, None], jnp.where(repeated, length + 1, tokens)
-    return output.at[at].set(jnp.nan, mode="drop", unique_indices=True)
+    def marked(output: jax.Array) -> jax.Array:
+        return jnp.where(spans.is_nan_token(output.shape[1])[..., None, None], jnp.nan, output)
+
+    return _redo_if(spans.nan_tokens.any(), marked, output)
 
 
 def _guard_offsets(call: KernelCall, inputs: Inputs) -> Inputs:

@@ -23,6 +23,10 @@ def gradient(
     """`output` and `lse` include the sinks."""
     output, cotangent = output.astype(jnp.float32), cotangent.astype(jnp.float32)
     overlap = jnp.where(output == 0, 0, output * cotangent).sum(axis=-1)
-    each = -jnp.where(overlap == 0, 0, jnp.exp(sinks - lse) * overlap)
+    return gradient_of_lse(lse, sinks, -overlap)
+
+
+def gradient_of_lse(lse: jax.Array, sinks: jax.Array, cotangent: jax.Array) -> jax.Array:
+    each = jnp.where(cotangent == 0, 0, jnp.exp(sinks - lse) * cotangent)
     shape = (1,) * (each.ndim - sinks.ndim) + sinks.shape
     return each.sum([axis for axis, size in enumerate(shape) if size == 1]).reshape(sinks.shape)

@@ -25,7 +25,7 @@ def attend(call: Call, spans: Spans | None) -> Results:
     from te_compat._src import all_to_all
 
     exchange = all_to_all.plan(parallel, operands, may_use_ring=False)
-    operands = all_to_all.shard_tokens(operands, parallel.axis)
+    operands = all_to_all.shard_tokens(operands, parallel)
     return _attend_by_heads(operands, spans, call.options, exchange)
 
 
@@ -65,8 +65,9 @@ def attend_rows(operands: Operands, spans: Spans | None, options: Options) -> Re
     def rows(array: jax.Array) -> jax.Array:
         return array.reshape(batch, -1, heads, *array.shape[5:])[:, :q_length]
 
-    peak, log_total, largest = map(rows, jax.lax.stop_gradient(stats))
-    output, lse = rows(output), jnp.where(largest == -jnp.inf, -jnp.inf, peak + log_total)
+    shift, peak, _, largest = jax.tree.map(rows, jax.lax.stop_gradient(stats))
+    lse = peak + rows(stats.log_total) + (0 if shift is None else shift)
+    output, lse = rows(output), jnp.where(largest == -jnp.inf, -jnp.inf, lse)
     if is_nan is not None:
         lse = jnp.where(is_nan[..., None], jnp.nan, lse)
     return Results(

@@ -23,8 +23,11 @@ _ADDED_AT_ONCE = 8
 
 
 class Stats(NamedTuple):
-    """Each is ``biqgr``. The log-sum-exp stays in two parts, or a huge bias would swallow one."""
+    """Each is ``biqgr``. The log-sum-exp stays in parts, or a huge one would swallow the rest.
+    Only `log_total` has a gradient, which is that of the sum."""
 
+    shift: jax.Array | None
+    """The largest visible bias, or the sink. It is subtracted before a bias meets the logits."""
     peak: jax.Array
     log_total: jax.Array
     largest: jax.Array
@@ -33,46 +36,56 @@ class Stats(NamedTuple):
 
 @partial(jax.custom_vjp, nondiff_argnums=(1,))
 def attend(blocks: Blocks, options: Options) -> tuple[jax.Array, Stats]:
-    """The output, ``biqgrd``, and the statistics, which have no gradient."""
+    """The output, ``biqgrd``, and the statistics."""
     return _forward(blocks, options)[0]
 
 
 @standard_flags()
 def _forward(blocks: Blocks, options: Options) -> tuple[tuple[jax.Array, Stats], Any]:
     keys, wide, narrow = tiles.prepare_keys(blocks), blocks.accumulator, blocks.query.dtype
-    size = blocks.value.shape[-1]
+    size, lowest = blocks.value.shape[-1], jnp.finfo(wide).min
 
     def accumulate(state: Any, tile: Tile) -> Any:
-        peak, total, output = state
-        logits = jnp.where(tile.visible, tile.logits, -jnp.inf)
+        (shift, peak, total, output), logits = state, tile.logits
+        if tile.bias is not None:
+            bias = jnp.where(tile.visible, tile.bias, -jnp.inf)
+            before, shift = shift, jnp.maximum(shift, bias.max(axis=-1))
+            peak = jnp.maximum(peak + (before - shift), lowest)
+            logits += bias - shift[..., None]
+        logits = jnp.where(tile.visible, logits, -jnp.inf)
         new_peak = jnp.maximum(peak, logits.max(axis=-1))
         decay = jnp.exp(peak - new_peak)
         weights = jnp.exp(logits - new_peak[..., None])
         total = total * decay + weights.sum(axis=-1)
         weights = _stored(weights * tile.kept, narrow)
         gathered = _compact(_product("bngrqk,bngkd->bngrqd", weights, tile.value, wide), narrow)
-        return new_peak, total, output * decay[..., None] + gathered
+        return shift, new_peak, total, output * decay[..., None] + gathered
 
     def step(results: Any, i: jax.Array) -> tuple[Any, None]:
         zeros = _zeros(take_queries(blocks.query, i)[..., 0], wide)
-        state = zeros + jnp.finfo(wide).min, zeros, jnp.repeat(zeros[..., None], size, axis=-1)
-        peak, total, output = tiles.fold(blocks, keys, options, i, accumulate, state)
-        largest = jnp.where(total == 0, -jnp.inf, peak)
-        if blocks.sinks is not None:
-            before, peak = peak, jnp.maximum(peak, blocks.sinks[..., None])
+        sinks, shift = None if blocks.sinks is None else blocks.sinks[..., None], None
+        if blocks.bias is not None:
+            shift = zeros + (lowest if sinks is None else jnp.maximum(sinks, lowest))
+        state = shift, zeros + lowest, zeros, jnp.repeat(zeros[..., None], size, axis=-1)
+        shift, peak, total, output = tiles.fold(blocks, keys, options, i, accumulate, state)
+        largest = jnp.where(total == 0, -jnp.inf, peak if shift is None else peak + shift)
+        if sinks is not None:
+            sinks = _less(sinks, shift)
+            before, peak = peak, jnp.maximum(peak, sinks)
             decay = jnp.exp(before - peak)
-            total = total * decay + jnp.exp(blocks.sinks[..., None] - peak)
+            total = total * decay + jnp.exp(sinks - peak)
             output *= decay[..., None]
         total = jnp.where(total == 0, 1, total)
         output /= total[..., None]
         if blocks.is_nan is not None:
             is_nan = tiles.take(blocks.is_nan, i)[:, :, None, None, :, None]
             output = jnp.where(is_nan, jnp.nan, output)
-        found = output.astype(narrow), Stats(peak, jnp.log(total), largest)
+        found = output.astype(narrow), Stats(shift, peak, jnp.log(total), largest)
         return jax.tree.map(partial(_put_queries, i), results, found), None
 
     zeros = _zeros(blocks.query[..., 0], wide)
-    empty = jnp.repeat(zeros.astype(narrow)[..., None], size, axis=-1), Stats(zeros, zeros, zeros)
+    stats = Stats(None if blocks.bias is None else zeros, zeros, zeros, zeros)
+    empty = jnp.repeat(zeros.astype(narrow)[..., None], size, axis=-1), stats
     results, _ = lax.scan(step, empty, schedule(blocks))
     results = jax.tree.map(lambda x: checkpoint_name(x, options.checkpoint_name), results)
     return results, (blocks, *results)
@@ -84,6 +97,8 @@ def _backward(options: Options, residuals: Any, cotangents: Any) -> tuple[Blocks
     keys, wide, narrow = tiles.prepare_keys(blocks), blocks.accumulator, blocks.query.dtype
     cotangent = cotangents[0]
     overlaps = (cotangent.astype(wide) * output.astype(wide)).sum(axis=-1)
+    if options.returns_lse:  # That adds to each logit's gradient its weight times the cotangent.
+        overlaps -= cotangents[1].log_total
     overlaps = jnp.where(stats.largest == -jnp.inf, 0, overlaps)
 
     def statistics_of(i: jax.Array) -> list[jax.Array]:
@@ -91,17 +106,19 @@ def _backward(options: Options, residuals: Any, cotangents: Any) -> tuple[Blocks
 
         So each step fetches those of the next.
         """
-        taken = (take_queries(x, i) for x in (stats.peak, stats.log_total, overlaps))
+        wanted = stats.peak, stats.log_total, overlaps, stats.shift
+        taken = (take_queries(x, i) for x in wanted if x is not None)
         return [x.reshape(*x.shape[:3], -1) for x in taken]
 
     def step(carried: Any, steps: Any) -> tuple[Any, None]:
         (gradients, statistics), (i, following) = carried, steps
         query, d_output = (finite(take_queries(x, i)) for x in (blocks.query, cotangent))
-        peak, log_total, overlap = (x.reshape(*query.shape[:-1], 1) for x in statistics)
+        peak, log_total, overlap, *shift = (x.reshape(*query.shape[:-1], 1) for x in statistics)
 
         def accumulate(state: Any, tile: Tile) -> Any:
             d_query, d_key, d_value, d_bias = state
-            weights = jnp.exp(tile.logits - peak - log_total)
+            logits = tile.logits if tile.bias is None else tile.logits + (tile.bias - shift[0])
+            weights = jnp.exp(logits - peak - log_total)
             d_weights = _product("bngrqd,bngkd->bngrqk", d_output, tile.value, wide) * tile.kept
             # These cancel where one key takes all the weight, so only their difference is rounded.
             centred = d_weights - overlap
@@ -136,7 +153,7 @@ def _backward(options: Options, residuals: Any, cotangents: Any) -> tuple[Blocks
     d_query, d_key, d_value, d_bias = gradients
     d_sinks = None
     if blocks.sinks is not None:
-        share = jnp.exp(blocks.sinks - stats.peak - stats.log_total)
+        share = jnp.exp(_less(blocks.sinks, stats.shift) - stats.peak - stats.log_total)
         d_sinks = -(share * overlaps).sum(axis=(0, 1, 2))
     d_key, d_value = (array.astype(narrow).swapaxes(2, 3) for array in (d_key, d_value))
     nothing = Blocks._make([None] * len(blocks))
@@ -144,6 +161,10 @@ def _backward(options: Options, residuals: Any, cotangents: Any) -> tuple[Blocks
 
 
 attend.defvjp(_forward, _backward)
+
+
+def _less(array: jax.Array, shift: jax.Array | None) -> jax.Array:
+    return array if shift is None else array - shift
 
 
 def _zeros(like: jax.Array, dtype: Any) -> jax.Array:

@@ -36,7 +36,8 @@ class Tile(NamedTuple):
     key: jax.Array  # bngkd
     value: jax.Array  # bngkd
     visible: jax.Array  # broadcasts to bngrqk
-    logits: jax.Array  # bngrqk, meaningless where not visible
+    logits: jax.Array  # bngrqk, without the bias; meaningless where not visible
+    bias: jax.Array | None  # broadcasts to bngrqk
     slope: jax.Array | float  # The derivative of the logits by the products of query and key.
     kept: jax.Array | float  # Dropout's factor.
 
@@ -96,12 +97,11 @@ def fold(
         if options.soft_cap is not None:
             squashed = jnp.tanh(logits / options.soft_cap)
             logits, slope = options.soft_cap * squashed, options.scale * (1 - squashed**2)
-        if blocks.bias is not None:
-            logits += blocks.bias[logits_index(blocks.bias, i, j)]
+        bias = None if blocks.bias is None else blocks.bias[logits_index(blocks.bias, i, j)]
         if blocks.mask is not None:
             visible &= blocks.mask[logits_index(blocks.mask, i, j)]
         kept = _dropout(blocks.seed, options.dropout_rate, i * count + j, logits)
-        return step(state, Tile(j, key, value, visible, logits, slope, kept))
+        return step(state, Tile(j, key, value, visible, logits, bias, slope, kept))
 
     if on_a_cpu():
         return lax.fori_loop(jnp.int32(0), _longest(touched), visit, state)

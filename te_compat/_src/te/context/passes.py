@@ -126,10 +126,10 @@ def _forward_step(call: KernelCall, inputs: Inputs) -> Outputs:
 def _is_nan_token(call: KernelCall, inputs: Inputs) -> jax.Array:
     assert call.order and inputs.spans and inputs.rank is not None
     assert inputs.spans.nan_tokens is not None
-    rank, tokens = inputs.rank[..., None, None], inputs.spans.nan_tokens[:, None, None]
-    local = jnp.arange(inputs.query.shape[2], dtype=jnp.int32)[None, None, :, None]
-    at, after = (call.order.tokens_before(rank, x, call.q_length) for x in (tokens, tokens + 1))
-    return ((at <= local) & (local < after)).any(axis=3)
+    rank, tokens = inputs.rank[..., None], inputs.spans.nan_tokens[:, None]
+    local = jnp.arange(inputs.query.shape[2], dtype=jnp.int32)[None, None]
+    ends = call.order.tokens_before(rank, tokens, call.q_length)
+    return (ends[..., :1] <= local) & (local < ends[..., 1:])
 
 
 def _cast(arrays: Any, dtype: Any) -> Any:

@@ -1,8 +1,8 @@
-"""A bias in another dtype than the query's, which is the only one that the kernel takes.
+"""A bias less each query's largest visible entry, in the query's dtype, as the kernel needs it.
 
-Rounding ALiBi's large values would ruin it. A softmax ignores what is added to all of a query's
-logits, so we subtract each query's largest visible bias first. The entries that carry weight are
-then near zero, where 16 bits are precise.
+A softmax ignores what is added to all of a query's logits. After the subtraction, the entries that
+carry weight are near zero, where 16 bits are precise. Without it, rounding would ruin ALiBi's large
+values, and -1e9 on all keys of a query would ruin the kernel's statistics.
 """
 
 from dataclasses import replace
@@ -15,13 +15,22 @@ from te_compat._src.segments.spans import Spans
 from te_compat._src.te.kernel_call import KernelCall
 from te_compat._src.te.polyfills.base import Attend, Polyfill, only_where, visibility
 
+_EXACT_FROM = 256
+"""From this size on, subtracting within the query's dtype rounds no entry that carries weight."""
+_NO_WEIGHT = 1024
+"""Logits this far below the sink have no weight. Any further, and they would round it away."""
+
 
 def _simplify(call: KernelCall) -> KernelCall | None:
-    # This also finds the queries that a bias leaves without keys, whose log-sum-exp is undefined.
-    reads_lse = call.options.returns_lse and not call.bias_is_mask
-    if not call.has_bias or (call.bias_dtype == call.dtype and not reads_lse):
+    if not call.has_bias or call.bias_is_mask:
         return None
-    return replace(call, bias_dtype=call.dtype, has_sinks=False, merges_sinks=call.has_sinks)
+    return replace(
+        call,
+        bias_dtype=call.dtype,
+        bias_is_centred=True,
+        has_sinks=False,
+        merges_sinks=call.has_sinks,
+    )
 
 
 def _run(call: KernelCall, attend: Attend, operands: Operands, spans: Spans | None) -> Results:
@@ -30,11 +39,15 @@ def _run(call: KernelCall, attend: Attend, operands: Operands, spans: Spans | No
     visible, _ = visibility(call, None)
     peak = jax.lax.stop_gradient(jnp.where(visible, bias, -jnp.inf).max(axis=3))
     sees = peak != -jnp.inf
-    # A bias in the query's dtype is exact as it is, and subtracting would round it.
-    peak = jnp.where(sees & (call.bias_dtype != call.dtype), peak, 0)
+    is_exact = (call.bias_dtype == call.dtype) & (jnp.abs(peak) < _EXACT_FROM)
+    peak = jnp.where(sees & ~is_exact, peak, 0)
     bias = jnp.where(visible & sees[..., None], bias - peak[..., None], 0)
     shift = peak.swapaxes(1, 2).astype(jnp.float32)
-    sinks = None if operands.sinks is None else operands.sinks - shift
+    sinks = operands.sinks
+    if sinks is not None:
+        sinks = sinks.astype(jnp.float32)
+        shift = jnp.maximum(shift, jax.lax.stop_gradient(sinks) - _NO_WEIGHT)
+        sinks = sinks - shift
     results = attend(operands._replace(bias=bias.astype(call.dtype), sinks=sinks), spans)
     if results.lse is not None:
         results = results._replace(lse=results.lse + shift)

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from te_compat._src.call import Operands, Results
-from te_compat._src.jax_ext.flags import standard_flags
+from te_compat._src.jax_ext.linear import with_transpose
 from te_compat._src.segments.spans import Spans, whole_rows
 from te_compat._src.te.kernel_call import KernelCall
 from te_compat._src.te.polyfills.base import Attend, Polyfill, only_where
@@ -49,17 +49,13 @@ def _run(call: KernelCall, attend: Attend, operands: Operands, spans: Spans | No
     return only_where(spans.covers(call.q_length)[..., None], results, spans)
 
 
-@jax.custom_vjp
-@standard_flags()
-def _rotate(rows: jax.Array, start: jax.Array) -> jax.Array:
-    """Each row, starting from its token `start`. The gradient is a rotation, and no scatter."""
+def _from_token(rows: jax.Array, start: jax.Array) -> jax.Array:
+    """Each row, starting from its token `start`."""
     index = (jnp.arange(rows.shape[1], dtype=jnp.int32) + start) % rows.shape[1]
     return jax.vmap(lambda row, at: row.at[at].get(mode="promise_in_bounds"))(rows, index)
 
 
-_rotate.defvjp(
-    lambda rows, start: (_rotate(rows, start), start),
-    lambda start, cotangent: (_rotate(cotangent, -start), None),
-)
+# The gradient is a rotation, and no scatter.
+_rotate = with_transpose(_from_token, lambda cotangent, start: _from_token(cotangent, -start))
 
 POLYFILL = Polyfill("a row for each document", 40, _simplify, _run)
