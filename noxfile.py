@@ -28,6 +28,7 @@ from te_compat._src.testing.releases import (
     BY_VERSION,
     JAX_0_4,
     JAX_0_6,
+    JAX_0_11,
     NEWEST,
     RELEASES,
     Stack,
@@ -69,7 +70,7 @@ def in_parallel(function, items):
 
 def prepare(versions):
     """Make the environments and fetch the wheels, before sessions race to do so."""
-    in_parallel(environments.python_for, STACKS)
+    in_parallel(environments.python_for, (*STACKS, JAX_0_11))
     in_parallel(environments.wheel, versions)
 
 
@@ -108,6 +109,7 @@ def matrix(session):
         *(f"te({version})" for version in whole),
         *(f"core({stack.name})" for stack in STACKS),
         "tools",
+        "nnx",
         "strict",
         "lint",
         "package",
@@ -150,6 +152,12 @@ def strict(session):
     """The same, with JAX refusing to promote ranks and dtypes."""
     arguments = f"--te={coverage.LAST}", "--strict-jax", "-m", "smoke"
     pytest(session, NEWEST, *arguments, *session.posargs)
+
+
+@nox.session
+def nnx(session):
+    """The tests of NNX on a JAX that its newest release imports on, under both implementations."""
+    pytest(session, JAX_0_11, f"--te={coverage.LAST}", "-m", "nnx", *session.posargs)
 
 
 @nox.session

@@ -11,7 +11,7 @@ from pathlib import Path
 from packaging.version import Version
 
 from matrix import ROOT
-from te_compat._src.testing.releases import JAX_0_4, ON_GPU
+from te_compat._src.testing.releases import JAX_0_4, JAX_0_11
 
 # Up to 2.4, the build calls pip itself.
 _FOR_BUILDING = "pip", "setuptools", "pybind11", "nvidia-cudnn-frontend"
@@ -36,7 +36,7 @@ def split_arguments(arguments):
 
 def requirements(release):
     """Everything but the extension, which is compiled against these."""
-    cuda, stack = release.cuda, ON_GPU if release.has_shardy else release.stack
+    cuda, stack = release.cuda, JAX_0_11 if release.has_shardy else release.stack
     (jax,) = (name for name in stack.requirements if name.startswith("jax=="))
     return [
         *stack.requirements,

@@ -14,7 +14,7 @@ class Case(NamedTuple):
     """The documents of row 0; None if it is a bad row."""
     cause: str = ""
     limit: int | None = 3
-    pad_id: int = 0
+    pad_id: int | None = None
     next_row: list = ORDINARY
 
     @property
@@ -40,6 +40,8 @@ CASES = (
     Case("padded with -1", [1, 1, 1, 2, 2, -1, -1, -1], _TWO),
     Case("numbered from 0", [0, 0, 0, 1, 1, -1, -1, -1], _TWO, pad_id=-1),
     Case("0 and -1", [0, 0, 0, 1, 1, -1, -1, -1], cause="both 0 and negative ids"),
+    Case("counted from 0", [0, 0, 0, 1, 1, 1, 2, 2], cause="it starts with the id 0"),
+    Case("said to be padding", [0, 0, 0, 1, 1, 1, 2, 2], {3: 3, 6: 2}, pad_id=0),
     Case("corpus numbers", [7, 7, 7, 900001, 900001, 12, 0, 0], {0: 3, 3: 2, 5: 1}),
     Case("counted across rows", [1, 1, 1, 2, 2, 0, 0, 0], _TWO, next_row=[3] * 4 + [4] * 4),
     Case("descending", [2, 2, 2, 1, 1, 0, 0, 0], _TWO),

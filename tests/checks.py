@@ -1,5 +1,6 @@
 """Drawing problems, running them forward and backward, and comparing with the oracle."""
 
+import itertools
 from dataclasses import dataclass, field
 
 import jax
@@ -52,6 +53,8 @@ def random_row(rng, length, ids):
     """A row with one run for each of `ids`, and padding at random between and around them."""
     runs = [0] * rng.integers(0, 3) + [1] * len(ids)
     runs = rng.permutation(runs or [0])
+    if len(ids) > 1 and not runs[0]:  # Two documents after a leading 0 would need pad_id.
+        runs[runs.argmax()], runs[0] = 0, 1
     sizes = np.diff([0, *np.sort(rng.choice(length - 1, len(runs) - 1, replace=False)) + 1, length])
     runs[runs == 1] = ids
     return np.repeat(runs, sizes)
@@ -62,6 +65,7 @@ def random_ids(rng, shape, most):
     rows = []
     for _ in range(shape.batch):
         ids = rng.choice([1, 2, 3, 7, 900001, 2**31 - 1], rng.integers(0, most + 1))
+        ids = [value for value, _ in itertools.groupby(ids)]  # Or padding could make a hole.
         row = random_row(rng, shape.q_length, ids)
         rows.append(np.where(row == 0, rng.choice([0, -1, -100]), row))
     return np.array(rows, np.int32)
@@ -102,6 +106,10 @@ def expected(operands, d_output, segments, **options):
     if options.get("return_residual") or options.get("return_max_logit"):
         want["lse"], want["max_logit"] = reference.statistics(operands, visible, scale, cap)
     return want, visible.any(axis=1)
+
+
+def with_nan_at(padding, array):
+    return np.where(padding[..., None, None], np.nan, array).astype(array.dtype)
 
 
 def both_passes(attend, backward=True):

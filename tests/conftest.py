@@ -16,7 +16,7 @@ from packaging.version import Version
 
 import te_compat
 from te_compat import testing
-from te_compat._src.testing import choices, installation
+from te_compat._src.testing import choices, installation, releases
 
 # The oracle's products are small, and BLAS threads that wait for a busy core make them far slower.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
@@ -39,7 +39,7 @@ _KERNELS_FOR_MARKER = {
     "gpu": ("real",),
     "ranks": ("real",),
 }
-_MODULE_FOR_MARKER = {"nnx": "flax.nnx", "xdist": "xdist"}
+_NEWEST_PINNED_JAX = Version(releases.JAX_0_11.requirements[0].removeprefix("jax=="))
 # A test has one of these markers too if it has one of these names, or uses such a fixture.
 _NAMES_FOR_MARKER = {
     "nvidia": {
@@ -158,33 +158,36 @@ def _imports(module):
     return True
 
 
-def _can_run(marker):
+def _lack(marker):
+    """What a test with this marker needs and this run lacks, or None."""
     from tests.environment import current
 
-    if marker == "benchmarks":
-        return Version(current.jax) >= Version("0.11")
-    if marker == "nvidia":
-        return current.backend != "rocm"
-    if marker == "wheel":
-        return not (installation.current and installation.current.is_users_folder)
-    if marker in _MODULE_FOR_MARKER:
-        return _imports(_MODULE_FOR_MARKER[marker])
-    return current.kernel in _KERNELS_FOR_MARKER.get(marker, [current.kernel])
+    jax = Version(current.jax)
+    if marker == "benchmarks" and jax < Version("0.11"):
+        return "JAX 0.11"
+    if marker == "nvidia" and current.backend == "rocm":
+        return "NVIDIA's TransformerEngine"
+    if marker == "wheel" and installation.current and installation.current.is_users_folder:
+        return "a published wheel"
+    if marker == "xdist" and not _imports("xdist"):
+        return "pytest-xdist"
+    # Flax may lag behind the newest JAX. On a pinned one it must import, or the test fails.
+    if marker == "nnx" and jax > _NEWEST_PINNED_JAX and not _imports("flax.nnx"):
+        return f"flax.nnx, which does not import on JAX {jax}"
+    kernels = _KERNELS_FOR_MARKER.get(marker, [current.kernel])
+    return None if current.kernel in kernels else f"the {' or '.join(kernels)} kernel"
 
 
-def pytest_collection_modifyitems(config, items):
+def pytest_collection_modifyitems(items):
     from tests import gaps
     from tests.environment import current
 
-    def can_run(item):
+    for item in items:
         markers = {marker.name for marker in item.iter_markers()}
         if "gfx942" not in (own := {item.name, *item.fixturenames}):
             markers |= {marker for marker, names in _NAMES_FOR_MARKER.items() if names & own}
-        return all(map(_can_run, markers))
-
-    config.hook.pytest_deselected(items=[item for item in items if not can_run(item)])
-    items[:] = filter(can_run, items)
-    for item in items:
+        if lack := next(filter(None, map(_lack, sorted(markers))), None):
+            item.add_marker(pytest.mark.skip(reason=f"needs {lack}"))
         if current.is_amds_1_11 and item.name.startswith(gaps.FAIL_ON_AMD_1_11):
             item.add_marker(pytest.mark.xfail(reason=gaps.AMD_1_11, strict=False))
 
@@ -210,9 +213,7 @@ def pytest_collection_finish():
 def pytest_terminal_summary(terminalreporter):
     from tests.environment import current
 
-    markers = *_KERNELS_FOR_MARKER, *_MODULE_FOR_MARKER, *_NAMES_FOR_MARKER, "benchmarks"
-    left_out = [name for name in markers if not _can_run(name)]
-    terminalreporter.write_line(f"Ran on {current}. Not run here: tests marked {left_out}.")
+    terminalreporter.write_line(f"Ran on {current}.")
 
 
 @pytest.fixture(autouse=True)
@@ -311,3 +312,14 @@ def a100(monkeypatch):
     from te_compat._src.te import bindings
 
     monkeypatch.setattr(bindings, "compute_capability", lambda: 80)
+
+
+@pytest.fixture
+def optimised():
+    """The suite compiles without optimisations, and some of XLA's faults need them."""
+    import jax
+
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)

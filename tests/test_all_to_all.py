@@ -1,5 +1,6 @@
 """Context parallelism by all-to-all, which takes all that an unsplit call takes."""
 
+import contextlib
 import re
 
 import jax
@@ -8,7 +9,10 @@ import pytest
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
-from tests import checks
+from te_compat import ContextParallel, segment_descriptor
+from te_compat._src import all_to_all
+from te_compat._src.call import Operands
+from tests import checks, needs
 from tests.checks import Shape
 from tests.context import CAUSAL, Problem, make_mesh, split
 from tests.environment import current
@@ -66,7 +70,7 @@ def test_more_ranks_than_heads_form_a_ring(order):
 
 @on_a_mesh
 @pytest.mark.thorough
-@pytest.mark.parametrize("kind", ["Auto", "Explicit"][: 1 + hasattr(jax.sharding, "AxisType")])
+@pytest.mark.parametrize("kind", ["Auto", pytest.param("Explicit", marks=needs.explicit_axes)])
 def test_beside_sharded_batch_and_heads_nothing_is_gathered(implementation, kind):
     types = {"axis_types": (jax.sharding.AxisType[kind],) * 3} if kind == "Explicit" else {}
     devices = np.array(jax.devices("cpu")).reshape(2, 2, 2)
@@ -89,3 +93,62 @@ def test_each_rank_draws_its_own_dropout_mask(implementation):
     got = jax.jit(checks.both_passes(attend, checks.has_backward(implementation)))(*arguments)
     kept = assert_dropped(jax.tree.map(cp.restore, got), d_output, np.ones((2, 64, 64), bool), 0.25)
     assert len({mask.tobytes() for mask in kept.reshape(8, -1)}) == 8
+
+
+def test_it_is_the_default():
+    assert ContextParallel("context", 2).strategy == "all_to_all"
+
+
+@on_a_mesh
+@pytest.mark.usefixtures("optimised")
+@pytest.mark.parametrize(
+    ("ranks", "heads", "kv_heads"),
+    [
+        (8, 28, 4),
+        (8, 12, 12),
+        pytest.param(8, 14, 2, marks=pytest.mark.thorough),
+        pytest.param(6, 32, 8, marks=pytest.mark.thorough),
+    ],
+)
+def test_beside_spare_heads_each_head_keeps_its_bias_and_sink(
+    implementation, ranks, heads, kv_heads
+):
+    mesh = Mesh(np.array(jax.devices("cpu")[:ranks])[None], ("data", "context"))
+    sizes = shape(heads, kv_heads, extras={"bias": (1, heads, 48, 48), "sinks": (heads,)})
+    Problem(implementation, split("all_to_all", ranks), CAUSAL | EXTRAS, mesh, sizes).check(1)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "heads", "kv_heads", "each"),
+    [(8, 7, 7, 1), (8, 25, 25, 4), (8, 28, 4, 4), (6, 32, 8, 6), (8, 32, 8, 4), (4, 7, 1, 2)],
+)
+def test_a_rank_computes_its_share_of_the_heads(ranks, heads, kv_heads, each):
+    operands = Operands(*map(jax.numpy.asarray, shape(heads, kv_heads).draw()[0].values()))
+    exchange = all_to_all.plan(split("all_to_all", ranks), operands, may_use_ring=False)
+    assert exchange.heads == each * ranks
+
+
+@pytest.mark.parametrize("described", [False, pytest.param(True, marks=pytest.mark.thorough)])
+def test_keys_that_the_ranks_do_not_divide_stay_whole(implementation, described):
+    sizes, cp = shape(kv_length=77), split("all_to_all", 4)
+    operands, d_output = sizes.draw()
+    ids = checks.random_pairs(np.random.default_rng(0), sizes, 3)
+    segments = segment_descriptor(ids, context_parallel=cp) if described else ids
+    arrays = operands | {"query": cp.reorder(operands["query"])}, segments, cp.reorder(d_output)
+    options = dict(context_parallel=cp, max_segments_per_seq=3)
+    with modern_context(on_ranks(4)) if on_ranks(4) else contextlib.nullcontext():
+        got = checks.prepared(implementation, *arrays, **options)(*arrays)
+    got |= {name: cp.restore(np.asarray(got[name])) for name in {"output", "query"} & {*got}}
+    checks.assert_right(got, *checks.expected(operands, d_output, ids))
+
+
+@pytest.mark.parametrize(
+    "strategy", ["ring", pytest.param("all_gather", marks=pytest.mark.thorough)]
+)
+@pytest.mark.parametrize("side", ["query_seq_lengths", "key_value_seq_lengths"])
+def test_it_serves_steps_whose_sides_have_other_lengths(implementation, strategy, side):
+    options = CAUSAL | {side: np.int32([31, 48])}
+    problem = Problem(implementation, split(strategy), options, on_ranks(2), shape())
+    ids = np.ones((2, 48), np.int32)
+    want = checks.expected(problem.operands, problem.d_output, ids, **options)
+    checks.assert_right(problem.run(ids), *want)

@@ -7,9 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from te_compat import SegmentError, fused_attention, segment_descriptor
+from te_compat import ArgumentError, SegmentError, fused_attention, segment_descriptor
 from te_compat._src import reference
 from te_compat._src.descriptor import _Descriptor
+from te_compat._src.segments import tags
 from tests import cases, checks, raw_te
 from tests.checks import Shape
 from tests.environment import current
@@ -17,10 +18,11 @@ from tests.environment import current
 SMALL = Shape(batch=2, q_length=8)
 OPERANDS, D_OUTPUT = SMALL.draw()
 IDS = cases.CASES[0].ids
+NO_OFFSETS = (np.zeros(0),) * 2
 
 
 @functools.cache
-def traced(implementation, limit=3, pad_id=0):
+def traced(implementation, limit=3, pad_id=None):
     options = dict(max_segments_per_seq=limit, pad_id=pad_id, is_causal=True)
     run = checks.prepared(implementation, OPERANDS, IDS, D_OUTPUT, **options)
     return lambda ids, operands=OPERANDS: run(operands, ids, D_OUTPUT)
@@ -43,6 +45,11 @@ def marked_tokens(got):
     return np.argwhere(np.isnan(output).all(axis=(2, 3))).tolist()
 
 
+def may_be_real(case):
+    """Where a row is bad because of its zeros, they may be a document."""
+    return np.flatnonzero(case.ids[0] >= (0 if " 0" in case.cause else 1))
+
+
 @pytest.mark.parametrize("case", cases.GOOD, ids=cases.named)
 def test_case_is_right_traced_and_concrete(implementation, case):
     want = right_for(case.numbered)
@@ -57,8 +64,7 @@ def test_bad_row_raises_or_is_marked_and_spares_the_other(implementation, case, 
     with pytest.raises(SegmentError, match=f"row {row}: {case.cause}"):
         eager(implementation, ids, **case.options)
     got = traced(implementation)(ids)
-    real = np.flatnonzero(ids[row] > 0)
-    assert marked_tokens(got) == [[row, real[0]], [row, real[-1]]]
+    assert marked_tokens(got) == [[row, token] for token in may_be_real(case)]
     checks.assert_right(got, *right_for(numbered), rows=[1 - row])
 
 
@@ -83,13 +89,13 @@ def test_changing_one_document_changes_no_other(implementation):
 
 @pytest.mark.thorough
 def test_bad_rows_of_cross_attention_are_marked(implementation):
-    q_ids = [[1, 1, 2, 2, 1, 1, 0, 0], [0, 1, 1, 1, 2, 2, 2, 0], [9, 9, 4, 4, 4, 0, 0, 0]]
-    kv_ids = [[1, 1, 1, 2, 2, 2, 0, 0], [2, 2, 1, 1, 0, 0, 0, 0], [0, 9, 9, 9, 3, 4, 4, 4]]
+    q_ids = [[1, 1, 2, 2, 1, 1, 0, 0], [1, 1, 1, 1, 2, 2, 2, 0], [9, 9, 4, 4, 4, 0, 0, 0]]
+    kv_ids = [[1, 1, 1, 2, 2, 2, 0, 0], [2, 2, 1, 1, 0, 0, 0, 0], [9, 9, 9, 0, 3, 4, 4, 4]]
     ids = np.int32([*q_ids, [1] * 8]), np.int32([*kv_ids, [1, 2, 3, 4, 0, 0, 0, 0]])
     operands, d_output = Shape(batch=4, q_length=8).draw()
     run = checks.prepared(implementation, operands, ids, d_output, max_segments_per_seq=3)
     got = run(operands, ids, d_output)
-    assert marked_tokens(got) == [[0, 0], [0, 5], [1, 1], [1, 6], [3, 0], [3, 7]]
+    assert marked_tokens(got) == [[row, at] for row, at in np.argwhere(ids[0] > 0) if row != 2]
     checks.assert_right(got, *checks.expected(operands, d_output, ids), rows=[2])
 
 
@@ -119,10 +125,14 @@ def test_our_descriptor_gives_what_its_ids_give(implementation):
 
 @pytest.mark.parametrize("case", cases.BAD, ids=cases.named)
 def test_a_bad_row_is_marked_through_our_descriptor(implementation, case):
-    describe = jax.jit(functools.partial(segment_descriptor, **case.options))
+    @jax.jit
+    def describe(ids):
+        """Without the ids that raise, which are there for TransformerEngine's own layers."""
+        whole = segment_descriptor(ids, **case.options)
+        return _Descriptor(whole.seqlens, NO_OFFSETS, tags.unchecked_ids(whole), whole.segment_pos)
+
     got = described(implementation, describe(IDS))(describe(case.ids))
-    real = np.flatnonzero(case.ids[0] > 0)
-    assert marked_tokens(got) == [[0, real[0]], [0, real[-1]]]
+    assert marked_tokens(got) == [[0, token] for token in may_be_real(case)]
     checks.assert_right(got, *right_for(case.numbered), rows=[1])
     with pytest.raises(SegmentError, match="row 0: segment_descriptor found it bad"):
         eager(implementation, describe(case.ids))
@@ -168,7 +178,7 @@ def test_descriptor_of_raw_ids_is_read_by_runs_unless_it_was_reordered(implement
     striped = of([1, 1, 1, 0, 1, 1, 0, 0], [0, 2, 4, 0, 1, 3, 0, 0])
     run = described(implementation, reused)
     checks.assert_right(run(reused), *right_for(np.asarray(reused.segment_ids[0])))
-    assert marked_tokens(run(striped)) == [[0, 0], [0, 5]]
+    assert marked_tokens(run(striped)) == [[0, token] for token in range(6)]
     with pytest.raises(SegmentError, match=r"row 0: .*reordered"):
         eager(implementation, striped)
 
@@ -178,10 +188,28 @@ def test_descriptor_of_lengths_is_right_padded_rows(implementation):
     run = described(implementation, good)
     ids = tuple((np.arange(8) < np.array(n)[:, None]).astype(int) for n in ([5, 0], [3, 8]))
     checks.assert_right(run(good), *right_for(ids))
-    assert marked_tokens(run(descriptor("from_seqlens", seqlens=([5, 9], [3, 8])))) == [
-        [1, 0],
-        [1, 7],
-    ]
+    too_long = descriptor("from_seqlens", seqlens=([5, 9], [3, 8]))
+    assert marked_tokens(run(too_long)) == [[1, token] for token in range(8)]
+
+
+@pytest.mark.parametrize("step", [1, -1], ids=["for-keys", "for-queries"])
+def test_descriptor_of_lengths_may_have_more_slots_on_one_side(implementation, step):
+    lengths = ([[3, 2], [8, 0]], [[2, 4, 1], [5, 0, 0]])[::step]
+    offsets = ([[0, 4, -1], [0, -1, -1]], [[0, 2, 6, -1], [1, -1, -1, -1]])[::step]
+    ids = [[1, 1, 1, 0, 2, 2, 0, 0], [1] * 8], [[1, 1, 2, 2, 2, 2, 3, 0], [0, 1, 1, 1, 1, 1, 0, 0]]
+    given = descriptor("from_seqlens_and_offsets", seqlens=lengths, seq_offsets=offsets)
+    checks.assert_right(described(implementation, given)(given), *right_for(ids[::step]))
+
+
+@pytest.mark.parametrize("options", [dict(is_causal=True), dict(local_window_size=3)], ids=str)
+def test_one_query_over_many_keys_must_say_where_it_stands(options):
+    operands, d_output = (shape := Shape(batch=2, q_length=1, kv_length=64)).draw()
+    with pytest.raises(ArgumentError, match=r"bottom_right.*key_value_seq_lengths.*top_left"):
+        checks.attention("xla", **options)(operands, None)
+    for alignment in "top_left", "bottom_right":
+        options = options | {"causal_alignment": alignment}
+        want = checks.expected(operands, d_output, shape.unpacked_ids(), **options)
+        checks.assert_right({"output": checks.attention("xla", **options)(operands, None)}, *want)
 
 
 @pytest.mark.thorough
@@ -225,7 +253,7 @@ def test_the_oracle_agrees_with_jax():
     passes = checks.both_passes(lambda x, _: jax.nn.dot_product_attention(**x, **options))
     want, _ = checks.expected(operands, d_output, shape.unpacked_ids(), **options)
     checks.assert_right(jax.jit(passes)(operands, None, d_output), want)
-    assert reference.documents([0, 4, 4, 2, -1, 4]) == [(4, 1, 2), (2, 3, 1), (4, 5, 1)]
+    assert reference.documents([0, 4, 4, 2, -1, 4, 0, 4]) == [(4, 1, 2), (2, 3, 1), (4, 5, 3)]
 
 
 def test_the_oracles_sink_gradient_is_the_slope_of_its_output():

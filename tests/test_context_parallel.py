@@ -20,7 +20,7 @@ from te_compat import (
     segment_descriptor,
 )
 from te_compat._src.te.context import steps
-from tests import checks, raw_te
+from tests import checks, needs, raw_te
 from tests.checks import Shape
 from tests.context import CAUSAL, LIMIT, ORDERS, SHAPE, TOKENS, Problem, make_mesh, split
 from tests.environment import current
@@ -151,22 +151,21 @@ def test_a_mesh_in_context_shards_replicated_operands(implementation, context):
             assert re.search(r"\[(1,)?2,(1,)?24,1,16\]", problem.program.as_text())
 
 
-if hasattr(jax.sharding, "AxisType"):  # Explicit axes came with JAX 0.5.
+@on_a_mesh
+@pytest.mark.thorough
+@pytest.mark.parametrize("context", [modern_context, contextlib.nullcontext])
+@needs.explicit_axes
+def test_explicit_axes(implementation, context):
+    mesh, cp = make_mesh(2, axis_types=(jax.sharding.AxisType.Explicit,) * 2), split()
 
-    @on_a_mesh
-    @pytest.mark.thorough
-    @pytest.mark.parametrize("context", [modern_context, contextlib.nullcontext])
-    def test_explicit_axes(implementation, context):
-        mesh, cp = make_mesh(2, axis_types=(jax.sharding.AxisType.Explicit,) * 2), split()
+    def wrap(attend):
+        return lambda operands, ids: attend(
+            jax.tree.map(lambda x: cp.reorder(cp.restore(x)), operands),
+            segment_descriptor(ids, context_parallel=cp),
+        )
 
-        def wrap(attend):
-            return lambda operands, ids: attend(
-                jax.tree.map(lambda x: cp.reorder(cp.restore(x)), operands),
-                segment_descriptor(ids, context_parallel=cp),
-            )
-
-        with context(mesh):
-            Problem(implementation, cp, CAUSAL, mesh, wrap=wrap).check(2)
+    with context(mesh):
+        Problem(implementation, cp, CAUSAL, mesh, wrap=wrap).check(2)
 
 
 @pytest.mark.parametrize("order", ORDERS)
@@ -269,41 +268,42 @@ def test_sinks_extra_results_and_wide_stripes(implementation, strategy, monkeypa
     Problem(implementation, split(strategy, 4, "wide"), options, mesh, shape).check(4)
 
 
-if raw_te.has_descriptor() and not current.before("2.2"):
+@pytest.mark.te
+@needs.te_from("2.2", "a striped order")
+def test_the_orders_are_tes():
+    te, tokens = raw_te.module(), jax.numpy.arange(32)[None]
+    for order, theirs in ("striped", "Striped"), ("mirrored", "DualChunkSwap"):
+        want = te.reorder_causal_load_balancing(tokens, te.ReorderStrategy[theirs], 4, 1)
+        assert split(size=4, order=order).reorder(tokens).tolist() == want.tolist()
+    if "stripe_size" in inspect.signature(te.reorder_causal_load_balancing).parameters:
+        want = te.reorder_causal_load_balancing(tokens, te.ReorderStrategy.Striped, 4, 1, 2)
+        assert split(size=4, order="wide").reorder(tokens).tolist() == want.tolist()
 
-    @pytest.mark.te
-    def test_the_orders_are_tes():
-        te, tokens = raw_te.module(), jax.numpy.arange(32)[None]
-        for order, theirs in ("striped", "Striped"), ("mirrored", "DualChunkSwap"):
-            want = te.reorder_causal_load_balancing(tokens, te.ReorderStrategy[theirs], 4, 1)
-            assert split(size=4, order=order).reorder(tokens).tolist() == want.tolist()
-        if "stripe_size" in inspect.signature(te.reorder_causal_load_balancing).parameters:
-            want = te.reorder_causal_load_balancing(tokens, te.ReorderStrategy.Striped, 4, 1, 2)
-            assert split(size=4, order="wide").reorder(tokens).tolist() == want.tolist()
 
-    @pytest.mark.te
-    @pytest.mark.modelled
-    @pytest.mark.thorough
-    def test_tes_own_ring_reads_our_descriptor_right_from_2_20_and_not_before():
-        cp, mesh = split(), make_mesh(2)
-        ring = dict(
-            context_parallel_strategy=raw_te.module().CPStrategy.RING,
-            context_parallel_causal_load_balanced=True,
-            context_parallel_axis="context",
+@pytest.mark.te
+@pytest.mark.modelled
+@pytest.mark.thorough
+@needs.te_from("2.2", "a striped order")
+def test_tes_own_ring_reads_our_descriptor_right_from_2_20_and_not_before():
+    cp, mesh = split(), make_mesh(2)
+    ring = dict(
+        context_parallel_strategy=raw_te.module().CPStrategy.RING,
+        context_parallel_causal_load_balanced=True,
+        context_parallel_axis="context",
+    )
+    problem = Problem("te", cp, CAUSAL, mesh)
+    problem.attend = lambda *arguments: raw_te.fused_attn(*arguments, LIMIT, **ring)
+
+    def describe(ids):
+        described = segment_descriptor(ids, context_parallel=cp)
+        return jax.tree.map(
+            lambda x: jax.device_put(x, NamedSharding(mesh, TOKENS if x.size else P())),
+            described,
         )
-        problem = Problem("te", cp, CAUSAL, mesh)
-        problem.attend = lambda *arguments: raw_te.fused_attn(*arguments, LIMIT, **ring)
 
-        def describe(ids):
-            described = segment_descriptor(ids, context_parallel=cp)
-            return jax.tree.map(
-                lambda x: jax.device_put(x, NamedSharding(mesh, TOKENS if x.size else P())),
-                described,
-            )
-
-        with legacy_context(mesh), raw_te.guard(dp_resource="data", cp_resource="context"):
-            if current.before("2.20"):
-                with pytest.raises(AssertionError, match=r"is off by|is not zero"):
-                    problem.check(15, describe)
-            else:
+    with legacy_context(mesh), raw_te.guard(dp_resource="data", cp_resource="context"):
+        if current.before("2.20"):
+            with pytest.raises(AssertionError, match=r"is off by|is not zero"):
                 problem.check(15, describe)
+        else:
+            problem.check(15, describe)

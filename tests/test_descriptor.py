@@ -1,5 +1,7 @@
 """`segment_descriptor`: its ids and positions, and what TransformerEngine makes of them."""
 
+import contextlib
+
 import jax
 import numpy as np
 import pytest
@@ -7,9 +9,10 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from te_compat import ArgumentError, SegmentError, segment_descriptor
 from te_compat._src import reference
-from tests import cases, checks, gaps, raw_te
+from tests import cases, checks, gaps, needs, raw_te
 from tests.checks import Shape
 from tests.environment import current
+from tests.meshes import legacy_context
 
 
 def fields(descriptor):
@@ -24,6 +27,12 @@ def both_ways(*arrays, **options):
     return concrete
 
 
+def marked_rows(ids, **options):
+    operands, _ = Shape(*ids.shape, heads=1, qk_dim=8).draw()
+    run = jax.jit(lambda ids: checks.attention("xla")(operands, segment_descriptor(ids, **options)))
+    return np.isnan(checks.as_float(run(ids))).any(axis=(1, 2, 3)).tolist()
+
+
 @pytest.mark.parametrize("case", cases.GOOD, ids=cases.named)
 def test_documents_are_numbered_from_one_with_positions_from_zero(case):
     positions = np.zeros((2, 8), int)
@@ -36,11 +45,10 @@ def test_documents_are_numbered_from_one_with_positions_from_zero(case):
 
 
 @pytest.mark.parametrize("case", cases.BAD, ids=cases.named)
-def test_a_bad_row_raises_or_becomes_padding(case):
+def test_a_bad_row_raises_or_is_marked(case):
     with pytest.raises(SegmentError, match=f"row 0: {case.cause}"):
         segment_descriptor(case.ids, **case.options)
-    traced = jax.jit(lambda ids: segment_descriptor(ids, **case.options))(case.ids)
-    assert fields(traced)[0] == case.numbered.tolist()
+    assert marked_rows(case.ids, **case.options) == [True, False]
 
 
 @pytest.mark.parametrize(
@@ -69,7 +77,7 @@ def test_striped_rows_keep_their_documents(devices, as_pair):
     )
     wrap = (lambda x: (x, x.copy())) if as_pair else (lambda x: x)
     got = np.array(both_ways(wrap(ids * 10), wrap(positions), max_segments_per_seq=5))
-    is_split = [len(reference.documents(row)) > row.max() for row in ids]
+    is_split = ((ids > 0) & (np.diff(ids, prepend=0) != 0)).sum(axis=1) > ids.max(axis=1)
     assert sum(is_split) > 250
     np.testing.assert_array_equal(
         got[:, is_split], np.array([ids, ids, positions, positions])[:, is_split]
@@ -91,8 +99,7 @@ def test_the_unpacked_layout_takes_one_right_padded_document():
         ids = np.int32([[1, 1, 0], row])
         with pytest.raises(SegmentError, match=f"row 1: {cause}"):
             segment_descriptor(ids, layout="bshd")
-        traced = jax.jit(lambda ids: segment_descriptor(ids, layout="bshd"))(ids)
-        assert fields(traced)[0] == [[1, 1, 0], [0, 0, 0]]
+        assert marked_rows(ids, layout="bshd") == [False, True]
 
 
 def test_sharded_ids_stay_sharded():
@@ -123,27 +130,95 @@ def test_it_is_tes_own_class_where_there_is_one():
     assert [leaf.size for leaf in jax.tree.leaves(described)] == [0] * 4 + [3] * 4
 
 
-if raw_te.has_descriptor():
+@pytest.mark.te
+@pytest.mark.smoke
+@raw_te.uses_own_axis_names
+@pytest.mark.parametrize("route", [raw_te.fused_attn, raw_te.flax_layer])
+@needs.descriptor
+def test_te_reads_it_right(route, monkeypatch, record_property):
+    monkeypatch.setenv("NVTE_FUSED_ATTN", "1")
+    operands, d_output = Shape(batch=2, q_length=8).draw()
+    backward = checks.has_backward("te")
+    passes = checks.both_passes(lambda operands, segments: route(operands, segments, 8), backward)
+    described = segment_descriptor(cases.CASES[0].ids)
+    with raw_te.guard():
+        run = checks.compiled("te", passes, operands, described, d_output, backward=backward)
+    for case in cases.GOOD:
+        got = run(operands, segment_descriptor(case.ids, **case.options), d_output)
+        want = checks.expected(operands, d_output, case.numbered, is_causal=True)
+        checks.assert_right(got, *want)
+    gap = gaps.gaps_of("te", "backward")
+    record_property(
+        f"descriptor in {route.__name__}", f"forward {gap[0].name}" if gap else "native"
+    )
 
-    @pytest.mark.te
-    @pytest.mark.smoke
-    @raw_te.uses_own_axis_names
-    @pytest.mark.parametrize("route", [raw_te.fused_attn, raw_te.flax_layer])
-    def test_te_reads_it_right(route, monkeypatch, record_property):
-        monkeypatch.setenv("NVTE_FUSED_ATTN", "1")
-        operands, d_output = Shape(batch=2, q_length=8).draw()
-        backward = checks.has_backward("te")
-        passes = checks.both_passes(
-            lambda operands, segments: route(operands, segments, 8), backward
+
+def test_positions_do_not_hide_padding_inside_a_document():
+    ids = [[1, 1, 0, 1, 1]]
+    for positions in None, [[0, 1, 1, 2, 3]], [[0, 1, 2, 3, 4]]:
+        with pytest.raises(SegmentError, match=r"padding inside a document.* mask="):
+            segment_descriptor(ids, positions)
+
+
+def through_te(route):
+    return lambda operands, ids: route(operands, segment_descriptor(ids, max_segments_per_seq=2), 2)
+
+
+TOO_MANY = np.int32([[1] * 8, [1, 1, 2, 2, 3, 3, 0, 0]])
+
+
+@pytest.mark.te
+@needs.descriptor
+@raw_te.uses_own_axis_names
+@pytest.mark.parametrize(
+    "route", [pytest.param(raw_te.fused_attn, marks=pytest.mark.smoke), raw_te.flax_layer]
+)
+def test_a_traced_bad_row_raises_in_te_at_run_time(route, monkeypatch):
+    monkeypatch.setenv("NVTE_FUSED_ATTN", "1")
+    operands, d_output = Shape(batch=2, q_length=8).draw()
+    run = jax.jit(checks.both_passes(through_te(route), checks.has_backward("te")))
+    good = np.minimum(TOO_MANY, 2)
+    with raw_te.guard():
+        with pytest.raises(Exception, match="row 1: 3 documents, limit 2"):
+            jax.block_until_ready(run(operands, TOO_MANY, d_output))
+        got = run(operands, good, d_output)
+    checks.assert_right(got, *checks.expected(operands, d_output, good, is_causal=True))
+
+
+@pytest.mark.te
+@pytest.mark.modelled
+@needs.descriptor
+@pytest.mark.parametrize("how", ["jit", "shard_map", "vmap"])
+def test_on_a_mesh_it_raises_too(how):
+    """Every device must raise, or the others would wait in the sum for ever."""
+    operands, _ = Shape(batch=2, q_length=8).draw()
+    mesh, attend = Mesh(np.array(jax.devices("cpu")[:2]), ("x",)), through_te(raw_te.fused_attn)
+    rows = PartitionSpec("x")
+    if how == "shard_map":
+        attend = jax.shard_map(attend, mesh=mesh, in_specs=rows, out_specs=rows, check_vma=False)
+    arrays = jax.device_put((operands, TOO_MANY), NamedSharding(mesh, rows))
+    if how == "vmap":
+        attend = jax.vmap(
+            lambda _, ids: segment_descriptor(ids[None], max_segments_per_seq=2).segment_ids[0]
         )
-        described = segment_descriptor(cases.CASES[0].ids)
-        with raw_te.guard():
-            run = checks.compiled("te", passes, operands, described, d_output, backward=backward)
-        for case in cases.GOOD:
-            got = run(operands, segment_descriptor(case.ids, **case.options), d_output)
-            want = checks.expected(operands, d_output, case.numbered, is_causal=True)
-            checks.assert_right(got, *want)
-        gap = gaps.gaps_of("te", "backward")
-        record_property(
-            f"descriptor in {route.__name__}", f"forward {gap[0].name}" if gap else "native"
-        )
+    run = jax.jit(attend if how == "shard_map" else lambda *xs: attend(*xs).sum())
+    cause = f"row {0 if how == 'shard_map' else 1}: 3 documents"
+    context = contextlib.nullcontext() if how == "shard_map" else legacy_context(mesh)
+    with context, raw_te.guard(dp_resource="x"):
+        with pytest.raises(Exception, match=cause):
+            np.asarray(run(*arrays))
+        assert np.isfinite(checks.as_float(run(arrays[0], arrays[1] * 0 + 1))).all()
+
+
+def test_our_own_attention_reads_it_without_a_callback(implementation):
+    operands, d_output = Shape(batch=2, q_length=8).draw()
+    inner = jax.checkpoint(checks.attention(implementation, max_segments_per_seq=2))
+
+    def attend(operands, ids):
+        return jax.jit(inner)(operands, segment_descriptor(ids, max_segments_per_seq=2))
+
+    backward = checks.has_backward(implementation)
+    arguments = operands, TOO_MANY, d_output
+    passes = checks.both_passes(attend, backward)
+    got = checks.compiled(implementation, passes, *arguments, backward=backward)(*arguments)
+    assert np.isnan(checks.as_float(got["output"])).all(axis=(2, 3)).sum(axis=1).tolist() == [0, 6]

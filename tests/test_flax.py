@@ -14,14 +14,17 @@ from matrix import ROOT
 from te_compat import (
     ArgumentError,
     ContextParallel,
+    SegmentError,
     UnsupportedError,
     segment_descriptor,
 )
 from te_compat._src import reference
 from te_compat._src.layers import dense_masks
 from te_compat._src.segments import masks
+from te_compat._src.segments.spans import RowLengths
+from te_compat._src.te.polyfills import mask_as_bias
 from te_compat.flax import DotProductAttention
-from tests import cases, checks, gaps, raw_te
+from tests import cases, checks, gaps, needs, raw_te
 from tests.checks import Shape
 from tests.context import make_mesh
 from tests.environment import current
@@ -154,32 +157,29 @@ def test_it_has_every_field_and_argument_of_tes_layer():
         assert names(theirs) <= names(DotProductAttention)
 
 
-if current.kernel != "none" and not current.before("2.10"):
+@pytest.mark.te
+@raw_te.uses_own_axis_names
+@needs.te_from("2.10", "a learnable softmax")
+def test_a_checkpoint_of_tes_layer_loads():
+    fields = dict(head_dim=64, num_attention_heads=4, num_gqa_groups=4, softmax_type="learnable")
+    typed = {"dtype": jnp.bfloat16} if current.before("2.12") else {}
+    theirs = raw_te.module("flax").DotProductAttention(
+        **fields, **typed, transpose_batch_sequence=False
+    )
+    with raw_te.guard(), warnings.catch_warnings():
+        # TE takes None for a mask, and deprecates masks.
+        warnings.filterwarnings("ignore", ".*mask", DeprecationWarning)
+        shapes = jax.eval_shape(theirs.init, jax.random.key(0), *QKV)
+    layer = make("te", **fields)
+    assert jax.eval_shape(layer.init, jax.random.key(0), *QKV) == shapes
 
-    @pytest.mark.te
-    @raw_te.uses_own_axis_names
-    def test_a_checkpoint_of_tes_layer_loads():
-        fields = dict(
-            head_dim=64, num_attention_heads=4, num_gqa_groups=4, softmax_type="learnable"
-        )
-        typed = {"dtype": jnp.bfloat16} if current.before("2.12") else {}
-        theirs = raw_te.module("flax").DotProductAttention(
-            **fields, **typed, transpose_batch_sequence=False
-        )
-        with raw_te.guard(), warnings.catch_warnings():
-            # TE takes None for a mask, and deprecates masks.
-            warnings.filterwarnings("ignore", ".*mask", DeprecationWarning)
-            shapes = jax.eval_shape(theirs.init, jax.random.key(0), *QKV)
-        layer = make("te", **fields)
-        assert jax.eval_shape(layer.init, jax.random.key(0), *QKV) == shapes
+    def attend(x, _):
+        stored = jax.tree.map(lambda leaf: x["sinks"].reshape(leaf.shape), shapes)
+        return layer.apply(stored, x["query"], x["key"], x["value"])
 
-        def attend(x, _):
-            stored = jax.tree.map(lambda leaf: x["sinks"].reshape(leaf.shape), shapes)
-            return layer.apply(stored, x["query"], x["key"], x["value"])
-
-        operands = OPERANDS | {"sinks": np.float32([0, 1, 2, 3])}
-        want = checks.expected(operands, D_OUTPUT, ONES, is_causal=True)
-        checks.assert_right(run("te", attend, operands, None), *want)
+    operands = OPERANDS | {"sinks": np.float32([0, 1, 2, 3])}
+    want = checks.expected(operands, D_OUTPUT, ONES, is_causal=True)
+    checks.assert_right(run("te", attend, operands, None), *want)
 
 
 @pytest.mark.parametrize(
@@ -195,6 +195,16 @@ if current.kernel != "none" and not current.before("2.10"):
 def test_init_hides_no_mistake_in_the_fields(fields):
     with pytest.raises(ArgumentError, match=next(iter(fields))):
         make(**fields).init(jax.random.key(0), *QKV, IDS[:1])
+
+
+def test_init_hides_no_bad_row():
+    with pytest.raises(SegmentError, match="limit 1"):
+        make(max_segments_per_seq=1).init(jax.random.key(0), *QKV, IDS)
+
+
+def test_one_query_must_say_where_it_stands():
+    with pytest.raises(ArgumentError, match="padding_causal_bottom_right"):
+        make().apply({}, QKV[0][:, :1], *QKV[1:])
 
 
 def test_the_largest_logit_follows_the_output(implementation):
@@ -266,7 +276,7 @@ def test_tes_fields_and_our_object_mean_the_same_order(layout):
             "stands in",
         ),
         (
-            dict(context_parallel=ContextParallel("x", 2)),
+            dict(context_parallel=ContextParallel("x", 2, strategy="ring")),
             dict(mask=np.eye(8, dtype=bool)[None, None]),
             UnsupportedError,
             "dense mask",
@@ -285,9 +295,9 @@ WITH_A_HOLE = PADDING_AS_A_BLOCK.copy()
 WITH_A_HOLE[1, 6, 2] = False
 
 
-def masked(implementation, allowed, window):
+def masked(implementation, allowed, window, layer=None):
     """What the layer gives for a traced mask, and what it should."""
-    layer = make(implementation, attn_mask_type="padding_causal", window_size=(window or -1, 0))
+    layer = (layer or make(implementation)).clone(window_size=(window or -1, 0))
     hidden = np.uint8(~allowed[:, None, None])
     got = run(implementation, lambda x, mask: layer.apply({}, **x, mask=mask), OPERANDS, hidden)
     options = dict(mask=allowed[:, None], local_window_size=(window, 0))
@@ -309,13 +319,22 @@ def test_a_dense_mask_is_honoured(implementation, allowed, window):
 
 @pytest.mark.te
 @pytest.mark.thorough
-def test_a_mask_too_large_for_a_second_kernel_is_honoured_or_marked(monkeypatch):
+@pytest.mark.parametrize(("allowed", "window"), [(WINDOW_OF_THREE, 3), (WITH_A_HOLE, None)])
+@pytest.mark.parametrize("asked", ["te", None])
+def test_a_large_traced_mask_is_honoured(monkeypatch, allowed, window, asked):
     monkeypatch.setattr(dense_masks, "_MOST_LOGITS", 0)
-    got, want = masked("te", WINDOW_OF_THREE, 3)
+    got, want = masked("te", allowed, window, make(asked))
     checks.assert_right(got, *want)
-    got, want = masked("te", WITH_A_HOLE, None)
-    checks.assert_right(got, *want, rows=[0])
-    assert np.isnan(checks.as_float(got["output"][1])).all()
+
+
+@pytest.mark.te
+@pytest.mark.usefixtures("a100")
+@pytest.mark.filterwarnings("ignore::te_compat.FallbackWarning")
+def test_where_a_mask_would_be_too_large_no_limit_is_made_up(monkeypatch, fresh_plans):
+    monkeypatch.setattr(mask_as_bias, "_MOST_LOGITS", 0)
+    assert_output(jax.jit(make(None).apply)({}, *QKV, IDS), IDS, is_causal=True)
+    with pytest.raises(UnsupportedError, match="max_segments_per_seq of at most 4"):
+        jax.jit(make("te").apply)({}, *QKV, IDS)
 
 
 @pytest.mark.parametrize(
@@ -333,10 +352,10 @@ def test_the_documents_read_from_a_mask_say_all_that_it_says(options):
         ]
     )
     left, right = options.get("local_window_size", (None, 0 if options else None))
-    found, fault = masks.documents(allowed, left, right, False, None)
-    assert not fault.rows[:100].any() and 20 < fault.rows.sum() < 280
+    found, bad = masks.documents(allowed, masks.Band(left, right, RowLengths()), left, None)
+    assert not bad[:100].any() and 20 < bad.sum() < 280
     meant = allowed & reference.visibility(shape.unpacked_ids(), **options)
-    assert (reference.visibility(found, **options) == meant)[~fault.rows].all()
+    assert (reference.visibility(found, **options) == meant)[~bad].all()
 
 
 def test_a_padding_mask_is_aligned_bottom_right_by_its_lengths():
@@ -344,3 +363,18 @@ def test_a_padding_mask_is_aligned_bottom_right_by_its_lengths():
     layer = make(attn_mask_type="padding_causal_bottom_right")
     output = layer.apply({}, *QKV, ~reference.visibility(ids)[:, None])
     assert_output(output, ids, is_causal=True, causal_alignment="bottom_right")
+
+
+@pytest.mark.parametrize("is_traced", [False, True])
+def test_a_key_hidden_in_one_row_moves_no_diagonal(implementation, is_traced):
+    operands, d_output = Shape(batch=2, q_length=4, kv_length=12).draw()
+    ids = np.ones((2, 4), int), (np.arange(12) < np.c_[[8, 12]]).astype(int)
+    layer = make(implementation, attn_mask_type="padding_causal_bottom_right")
+    attend = jax.jit(layer.apply) if is_traced else layer.apply
+    allowed = reference.visibility(ids)[:, None]
+    for allowed[1, 0, :, 5] in True, False:
+        options = dict(is_causal=True, causal_alignment="bottom_right", mask=allowed)
+        output = attend({}, *operands.values(), ~allowed)
+        checks.assert_right(
+            {"output": output}, *checks.expected(operands, d_output, ids, **options)
+        )

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from te_compat._src.testing import kernel, native
-from tests import cases, checks, gaps, raw_te
+from tests import cases, checks, needs, raw_te
 from tests.checks import Shape
 from tests.environment import current
 
@@ -47,86 +47,83 @@ def test_the_descriptor_came_with_2_1():
     assert raw_te.has_descriptor() != current.before("2.1")
 
 
-if raw_te.has_descriptor():
+@needs.descriptor
+def test_ids_without_positions_break_at_2_12_and_again_at_2_14():
+    factory, ids = (
+        raw_te.module().SequenceDescriptor.from_segment_ids_and_pos,
+        jnp.ones((1, 4), int),
+    )
+    if current.before("2.12"):
+        assert factory(ids, None).segment_pos[0].tolist() == [[0, 1, 2, 3]]
+        return
+    error, words = (TypeError, "is_thd") if current.before("2.14") else (ValueError, "segment_pos")
+    with pytest.raises(error, match=words):
+        factory(ids, None)
 
-    def test_ids_without_positions_break_at_2_12_and_again_at_2_14():
-        factory, ids = (
-            raw_te.module().SequenceDescriptor.from_segment_ids_and_pos,
-            jnp.ones((1, 4), int),
-        )
-        if current.before("2.12"):
-            assert factory(ids, None).segment_pos[0].tolist() == [[0, 1, 2, 3]]
-            return
-        error, words = (
-            (TypeError, "is_thd") if current.before("2.14") else (ValueError, "segment_pos")
-        )
-        with pytest.raises(error, match=words):
-            factory(ids, None)
 
-    def test_the_two_flags_work_on_2_12_and_2_13_alone():
-        factory, ids = (
-            raw_te.module().SequenceDescriptor.from_segment_ids_and_pos,
-            jnp.ones((1, 4), int),
-        )
-        flags = dict(is_thd=True, is_segment_ids_reordered=False)
-        if current.before("2.14") and not current.before("2.12"):
-            assert factory(ids, None, **flags).segment_pos[0].tolist() == [[0, 1, 2, 3]]
-        else:
-            with pytest.raises(TypeError, match="is_thd"):
-                factory(ids, None, **flags)
+@needs.descriptor
+def test_the_two_flags_work_on_2_12_and_2_13_alone():
+    factory, ids = (
+        raw_te.module().SequenceDescriptor.from_segment_ids_and_pos,
+        jnp.ones((1, 4), int),
+    )
+    flags = dict(is_thd=True, is_segment_ids_reordered=False)
+    if current.before("2.14") and not current.before("2.12"):
+        assert factory(ids, None, **flags).segment_pos[0].tolist() == [[0, 1, 2, 3]]
+    else:
+        with pytest.raises(TypeError, match="is_thd"):
+            factory(ids, None, **flags)
 
-    @pytest.mark.modelled
-    def test_raw_ids_give_wrong_numbers_without_an_error():
-        run = on(jax.devices()[0], backward=False)
 
-        def is_wrong(case):
-            want, _ = checks.expected(
-                OPERANDS, D_OUTPUT, case.ids, is_causal=True, pad_id=case.pad_id
-            )
-            error = np.abs(checks.as_float(run(case.ids)["output"]) - want["output"]).max()
-            return not error < 0.1
+@pytest.mark.modelled
+@needs.descriptor
+def test_raw_ids_give_wrong_numbers_without_an_error():
+    run = on(jax.devices()[0], backward=False)
 
-        wrong = {case.name for case in cases.CASES if is_wrong(case)}
-        # Whether -1 passes for padding differs from release to release.
-        assert wrong - {"padded with -1", "0 and -1"} == WRONG - {"0 and -1"}
+    def is_wrong(case):
+        want, _ = checks.expected(OPERANDS, D_OUTPUT, case.ids, is_causal=True, pad_id=case.pad_id)
+        error = np.abs(checks.as_float(run(case.ids)["output"]) - want["output"]).max()
+        return not error < 0.1
 
-    if (
-        current.backend == "nvidia"
-        and not current.before("2.10")
-        and not gaps.gaps_of("te", "backward")
-    ):
+    wrong = {case.name for case in cases.CASES if is_wrong(case)}
+    # Whether -1 passes for padding differs from release to release.
+    assert wrong - {"padded with -1", "0 and -1"} == WRONG - {"0 and -1"}
 
-        @raw_te.uses_own_axis_names
-        def test_the_raw_sink_gradient_is_short_by_the_factor_exp_of_the_sink():
-            shape = Shape(batch=2, q_length=8, extras={"sinks": (4,)})
-            operands, d_output = shape.draw()
-            full = raw_te.make_descriptor("from_seqlens", seqlens=jnp.int32([8, 8]))
-            passes = checks.both_passes(
-                lambda *arguments: raw_te.fused_attn(*arguments, 1, layout="BSHD_BSHD_BSHD")
-            )
-            with raw_te.guard():
-                got = jax.jit(passes)(operands, full, d_output)
-            want, _ = checks.expected(operands, d_output, shape.unpacked_ids(), is_causal=True)
-            assert np.abs(got["sinks"] - want["sinks"]).max() > 0.5
-            checks.assert_right(got, want | {"sinks": want["sinks"] / np.exp(operands["sinks"])})
 
-    @pytest.mark.gpu
-    def test_the_modelled_kernel_agrees_with_the_real_one_when_wrong_too(record_property):
-        """The model goes first, and spans that it rejects never reach the GPU."""
-        machine = native.Machine(current.release, current.cudnn)
-        kernel.register(raw_te.module("cpp_extensions.attention"), machine)
-        backward = checks.has_backward("te")
-        modelled, real = on(jax.devices("cpu")[0], backward), on(jax.devices()[0], backward)
-        agree = {"right": [], "wrong": []}
-        for case in cases.CASES:
-            model = jax.tree.map(checks.as_float, modelled(case.ids))
-            if np.isnan(model["output"]).any():
-                continue
-            checks.assert_right(real(case.ids), model)
-            want, _ = checks.expected(
-                OPERANDS, D_OUTPUT, case.ids, is_causal=True, pad_id=case.pad_id
-            )
-            is_right = np.abs(model["output"] - want["output"]).max() < 0.1
-            agree["right" if is_right else "wrong"].append(case.name)
-        assert len(agree["right"]) >= 5 and len(agree["wrong"]) >= 3, agree
-        record_property("model agrees", f"{len(agree['right'])} right, {len(agree['wrong'])} wrong")
+@raw_te.uses_own_axis_names
+@pytest.mark.nvidia
+@needs.te_from("2.10", "a sink")
+@needs.backward
+def test_the_raw_sink_gradient_is_short_by_the_factor_exp_of_the_sink():
+    shape = Shape(batch=2, q_length=8, extras={"sinks": (4,)})
+    operands, d_output = shape.draw()
+    full = raw_te.make_descriptor("from_seqlens", seqlens=jnp.int32([8, 8]))
+    passes = checks.both_passes(
+        lambda *arguments: raw_te.fused_attn(*arguments, 1, layout="BSHD_BSHD_BSHD")
+    )
+    with raw_te.guard():
+        got = jax.jit(passes)(operands, full, d_output)
+    want, _ = checks.expected(operands, d_output, shape.unpacked_ids(), is_causal=True)
+    assert np.abs(got["sinks"] - want["sinks"]).max() > 0.5
+    checks.assert_right(got, want | {"sinks": want["sinks"] / np.exp(operands["sinks"])})
+
+
+@pytest.mark.gpu
+@needs.descriptor
+def test_the_modelled_kernel_agrees_with_the_real_one_when_wrong_too(record_property):
+    """The model goes first, and spans that it rejects never reach the GPU."""
+    machine = native.Machine(current.release, current.cudnn)
+    kernel.register(raw_te.module("cpp_extensions.attention"), machine)
+    backward = checks.has_backward("te")
+    modelled, real = on(jax.devices("cpu")[0], backward), on(jax.devices()[0], backward)
+    agree = {"right": [], "wrong": []}
+    for case in cases.CASES:
+        model = jax.tree.map(checks.as_float, modelled(case.ids))
+        if np.isnan(model["output"]).any():
+            continue
+        checks.assert_right(real(case.ids), model)
+        want, _ = checks.expected(OPERANDS, D_OUTPUT, case.ids, is_causal=True, pad_id=case.pad_id)
+        is_right = np.abs(model["output"] - want["output"]).max() < 0.1
+        agree["right" if is_right else "wrong"].append(case.name)
+    assert len(agree["right"]) >= 5 and len(agree["wrong"]) >= 3, agree
+    record_property("model agrees", f"{len(agree['right'])} right, {len(agree['wrong'])} wrong")

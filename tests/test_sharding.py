@@ -11,7 +11,8 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from te_compat import UnsupportedError
-from tests import checks, raw_te
+from te_compat._src.jax_ext import placement
+from tests import checks, needs, raw_te
 from tests.checks import Shape
 from tests.meshes import legacy_context, modern_context, on_a_mesh, shard_map
 from tests.test_transformations import assert_dropped, dropout_problem
@@ -152,75 +153,151 @@ def test_shards_draw_different_dropout_masks(implementation):
     assert len({mask.tobytes() for mask in kept.reshape(4, -1)}) == 4
 
 
-if hasattr(jax.sharding, "AxisType"):  # Explicit axes came with JAX 0.5.
+@pytest.mark.parametrize(
+    "context",
+    [
+        pytest.param(modern_context, marks=pytest.mark.smoke),
+        pytest.param(contextlib.nullcontext, marks=pytest.mark.thorough),
+    ],
+)
+@needs.explicit_axes
+def test_explicit_axes(implementation, context):
+    mesh = make_mesh(axis_types=(jax.sharding.AxisType.Explicit,) * 3)
+    operands, d_output = PACKED.draw()
+    arrays = operands | {"ids": IDS, "d_output": d_output}
+    spec = P("x", "y", "z")
+    arrays = place(arrays, mesh, query=spec, d_output=spec, key=ALIKE, ids=P("y"))
+    with context(mesh):
+        ids, d_output = arrays.pop("ids"), arrays.pop("d_output")
+        check(implementation, arrays, ids, d_output, **OPTIONS)
 
-    @pytest.mark.parametrize(
-        "context",
-        [
-            pytest.param(modern_context, marks=pytest.mark.smoke),
-            pytest.param(contextlib.nullcontext, marks=pytest.mark.thorough),
-        ],
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+@needs.explicit_axes
+def test_a_mesh_in_context_that_no_operand_is_on(implementation, kind):
+    operands, d_output = PACKED.draw()
+    with modern_context(make_mesh(axis_types=(jax.sharding.AxisType[kind],) * 3)):
+        check(implementation, operands, IDS, d_output, **OPTIONS)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("shape", "spec"),
+    [
+        (Shape(4, 16, qk_dim=16, extras={"sinks": (4,)}), P("x")),
+        (Shape(4, 16, qk_dim=16, extras={"bias": (1, 4, 16, 16)}), P("x")),
+        (Shape(4, 16, qk_dim=16, kv_heads=1), P("x", None, "y")),
+    ],
+    ids=["sinks", "bias", "one-key-head"],
+)
+@needs.explicit_axes
+def test_gradients_that_are_summed_over_explicit_axes(implementation, shape, spec):
+    mesh = make_mesh(axis_types=(jax.sharding.AxisType.Explicit,) * 3)
+    operands, d_output = shape.draw()
+    arrays = place(operands | {"d": d_output}, mesh, query=spec, d=spec, key=P("x"))
+    extras = dict(return_residual=True, return_max_logit=True)
+    with modern_context(mesh):
+        d_output = arrays.pop("d")
+        check(implementation, arrays, None, d_output, is_causal=True, **extras)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+@needs.some_axes
+def test_a_shard_map_over_some_axes(implementation, kind):
+    mesh = make_mesh(axis_types=(jax.sharding.AxisType[kind],) * 3)
+    operands, d_output = Shape(4, 16, qk_dim=16, extras={"sinks": (4,)}).draw()
+    spec, arrays = P("x", None, "y"), operands | {"d": d_output, "ids": IDS}
+    arrays = place(arrays, mesh, query=spec, key=spec, value=spec, d=spec, ids=P("x"))
+    specs = {name: P() if name == "sinks" else P("x") for name in operands}
+    attend = jax.shard_map(
+        checks.attention(implementation, **OPTIONS),
+        mesh=mesh,
+        in_specs=(specs, P("x")),
+        out_specs=P("x"),
+        axis_names={"x"},
     )
-    def test_explicit_axes(implementation, context):
-        mesh = make_mesh(axis_types=(jax.sharding.AxisType.Explicit,) * 3)
-        operands, d_output = PACKED.draw()
-        arrays = operands | {"ids": IDS, "d_output": d_output}
-        spec = P("x", "y", "z")
-        arrays = place(arrays, mesh, query=spec, d_output=spec, key=ALIKE, ids=P("y"))
-        with context(mesh):
-            ids, d_output = arrays.pop("ids"), arrays.pop("d_output")
-            check(implementation, arrays, ids, d_output, **OPTIONS)
-
-    @pytest.mark.thorough
-    @pytest.mark.parametrize("kind", ["Auto", "Explicit"])
-    def test_a_mesh_in_context_that_no_operand_is_on(implementation, kind):
-        operands, d_output = PACKED.draw()
-        with modern_context(make_mesh(axis_types=(jax.sharding.AxisType[kind],) * 3)):
-            check(implementation, operands, IDS, d_output, **OPTIONS)
-
-    @pytest.mark.thorough
-    @pytest.mark.parametrize(
-        ("shape", "spec"),
-        [
-            (Shape(4, 16, qk_dim=16, extras={"sinks": (4,)}), P("x")),
-            (Shape(4, 16, qk_dim=16, extras={"bias": (1, 4, 16, 16)}), P("x")),
-            (Shape(4, 16, qk_dim=16, kv_heads=1), P("x", None, "y")),
-        ],
-        ids=["sinks", "bias", "one-key-head"],
-    )
-    def test_gradients_that_are_summed_over_explicit_axes(implementation, shape, spec):
-        mesh = make_mesh(axis_types=(jax.sharding.AxisType.Explicit,) * 3)
-        operands, d_output = shape.draw()
-        arrays = place(operands | {"d": d_output}, mesh, query=spec, d=spec, key=P("x"))
-        extras = dict(return_residual=True, return_max_logit=True)
-        with modern_context(mesh):
-            d_output = arrays.pop("d")
-            check(implementation, arrays, None, d_output, is_causal=True, **extras)
+    with modern_context(mesh):
+        ids, cotangent = arrays.pop("ids"), arrays.pop("d")
+        passes = jax.jit(checks.both_passes(attend))
+        if jax.__version_info__ < (0, 7) and (implementation, kind) != ("xla", "Auto"):
+            with pytest.raises(UnsupportedError, match="Map over all axes"):
+                passes(arrays, ids, cotangent)
+            return
+        got = passes(arrays, ids, cotangent)
+    checks.assert_right(got, *checks.expected(operands, d_output, IDS, **OPTIONS))
 
 
-if hasattr(jax, "shard_map"):
+@needs.nested_shard_map
+@pytest.mark.parametrize("where", ["inside", "around", "with-a-policy"])
+@pytest.mark.parametrize("rate", [0.0, pytest.param(1e-9, marks=pytest.mark.thorough)])
+def test_remat_with_a_shard_map_over_some_axes(implementation, where, rate):
+    mesh = make_mesh(axis_types=(jax.sharding.AxisType.Auto,) * 3)
+    operands, d_output = PACKED.draw()
+    dropout = dict(dropout_rate=rate, dropout_key=jax.random.PRNGKey(0))
+    attend = checks.attention(implementation, **OPTIONS, **dropout)
+    mapping = dict(mesh=mesh, in_specs=P("x"), out_specs=P("x"), axis_names={"x"})
+    if where == "inside":
+        attend = jax.shard_map(jax.checkpoint(attend), **mapping)
+    else:
+        policy = jax.checkpoint_policies.save_only_these_names(*["context"] * (where != "around"))
+        attend = jax.checkpoint(jax.shard_map(attend, **mapping), policy=policy)
+    with modern_context(mesh):
+        got = jax.jit(checks.both_passes(attend))(operands, IDS, d_output)
+    checks.assert_right(got, *checks.expected(operands, d_output, IDS, **OPTIONS))
 
-    @pytest.mark.thorough
-    @pytest.mark.parametrize("kind", ["Auto", "Explicit"])
-    def test_a_shard_map_over_some_axes(implementation, kind):
-        mesh = make_mesh(axis_types=(jax.sharding.AxisType[kind],) * 3)
-        operands, d_output = Shape(4, 16, qk_dim=16, extras={"sinks": (4,)}).draw()
-        spec, arrays = P("x", None, "y"), operands | {"d": d_output, "ids": IDS}
-        arrays = place(arrays, mesh, query=spec, key=spec, value=spec, d=spec, ids=P("x"))
-        specs = {name: P() if name == "sinks" else P("x") for name in operands}
-        attend = jax.shard_map(
-            checks.attention(implementation, **OPTIONS),
-            mesh=mesh,
-            in_specs=(specs, P("x")),
-            out_specs=P("x"),
-            axis_names={"x"},
+
+@needs.nested_shard_map
+@pytest.mark.thorough
+def test_the_names_of_automatic_axes_mean_nothing(implementation):
+    operands, _ = PACKED.draw()
+
+    def program(*names):
+        auto = (jax.sharding.AxisType.Auto,) * 3
+        mesh = Mesh(np.array(jax.devices("cpu")).reshape(2, 2, 2), ("x", *names), axis_types=auto)
+        attend = checks.attention(implementation, **OPTIONS)
+        mapped = jax.shard_map(
+            attend, mesh=mesh, in_specs=P("x"), out_specs=P("x"), axis_names={"x"}
         )
         with modern_context(mesh):
-            ids, cotangent = arrays.pop("ids"), arrays.pop("d")
-            passes = jax.jit(checks.both_passes(attend))
-            if jax.__version_info__ < (0, 7) and (implementation, kind) != ("xla", "Auto"):
-                with pytest.raises(UnsupportedError, match="Map over all axes"):
-                    passes(arrays, ids, cotangent)
-                return
-            got = passes(arrays, ids, cotangent)
-        checks.assert_right(got, *checks.expected(operands, d_output, IDS, **OPTIONS))
+            return re.findall(r"bf16\[[\d,]+\]", str(jax.make_jaxpr(mapped)(operands, IDS)))
+
+    assert program("data", "model") == program("a", "b") == program("model", "data")
+
+
+@needs.explicit_axes
+@pytest.mark.parametrize("context", [modern_context, contextlib.nullcontext])
+def test_the_gradient_of_a_scan_under_explicit_axes(implementation, context):
+    mesh = make_mesh(axis_types=(jax.sharding.AxisType.Explicit,) * 3)
+    operands, d_output = PACKED.draw()
+    arrays = operands | {"ids": IDS, "d": d_output}
+    arrays = place(arrays, mesh, query=ALIKE, key=ALIKE, value=ALIKE, d=ALIKE, ids=P("x"))
+
+    def scanned(operands, ids):
+        def layer(query, _):
+            return checks.attention(implementation, **OPTIONS)(operands | {"query": query}, ids), ()
+
+        return jax.lax.scan(layer, operands["query"], length=1)[0]
+
+    with context(mesh):
+        ids, cotangent = arrays.pop("ids"), arrays.pop("d")
+        got = jax.jit(checks.both_passes(scanned))(arrays, ids, cotangent)
+    checks.assert_right(got, *checks.expected(operands, d_output, IDS, **OPTIONS))
+
+
+@pytest.mark.parametrize(("batch", "heads"), [(1, 2), (2, 1), (1, 1)])
+def test_sharded_tokens_share_other_work_out_or_the_log_says_so(
+    implementation, batch, heads, caplog
+):
+    placement.say_that_rows_are_gathered.cache_clear()
+    operands, _ = Shape(batch, 16, heads=heads, qk_dim=16).draw()
+    mesh = Mesh(np.array(jax.devices("cpu")[:2]), ("x",))
+    sharded = jax.device_put(operands, NamedSharding(mesh, P(None, "x")))
+    attend = checks.attention(implementation)
+    want = checks.expected(operands, operands["query"], np.ones((batch, 16)))
+    checks.assert_right({"output": attend(sharded, None)}, *want)
+    assert ("pass context_parallel" in caplog.text) == (implementation == "xla" or batch == heads)
+    if implementation == "te":
+        text = checks.compiled("te", attend, sharded, None, backward=False).as_text()
+        assert re.search(r"bf16\[1,16,1,16\].*te_fused_attn_forward", text)

@@ -10,7 +10,7 @@ import pytest
 
 from te_compat import segment_descriptor
 from te_compat._src.jax_ext import versions as _jax
-from tests import cases, checks, gaps
+from tests import cases, checks, gaps, needs
 from tests.checks import Shape
 
 OPTIONS = dict(is_causal=True, max_segments_per_seq=3)
@@ -164,24 +164,21 @@ def test_a_window_with_dropout(implementation, record_outcome):
     record_outcome("window with dropout")
 
 
-if hasattr(jax.config, "jax_remat3"):
+@pytest.mark.thorough
+@pytest.mark.parametrize("layers", ["one", "scanned"])
+@needs.remat3
+def test_dropout_under_remat3_draws_one_mask(implementation, layers, request):
+    operands, d_output = dropout_problem()
+    options = dict(dropout_rate=0.25, dropout_key=jax.random.key(0))
+    request.addfinalizer(lambda: jax.config.update("jax_remat3", False))
+    jax.config.update("jax_remat3", True)
+    layer = jax.checkpoint(checks.attention(implementation, **options))
 
-    @pytest.mark.thorough
-    @pytest.mark.parametrize("layers", ["one", "scanned"])
-    def test_dropout_under_remat3_draws_one_mask(implementation, layers, request):
-        operands, d_output = dropout_problem()
-        options = dict(dropout_rate=0.25, dropout_key=jax.random.key(0))
-        request.addfinalizer(lambda: jax.config.update("jax_remat3", False))
-        jax.config.update("jax_remat3", True)
-        layer = jax.checkpoint(checks.attention(implementation, **options))
+    def scanned(operands, ids):
+        return jax.lax.map(lambda x: layer(x, ids), jax.tree.map(lambda x: x[None], operands))[0]
 
-        def scanned(operands, ids):
-            return jax.lax.map(lambda x: layer(x, ids), jax.tree.map(lambda x: x[None], operands))[
-                0
-            ]
-
-        got = run(implementation, layer if layers == "one" else scanned, operands, None, d_output)
-        assert_dropped(got, d_output, np.ones((2, 64, 64), bool), 0.25)
+    got = run(implementation, layer if layers == "one" else scanned, operands, None, d_output)
+    assert_dropped(got, d_output, np.ones((2, 64, 64), bool), 0.25)
 
 
 @pytest.mark.te

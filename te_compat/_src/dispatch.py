@@ -62,7 +62,7 @@ def _attend_in_partial_shard_map(call: Call, remaining: dict[str, int]) -> Resul
     def on_shard(operands: Operands, spans: Spans | None) -> Results:
         return _dispatch(replace(call, operands=operands), spans)
 
-    return partial_shard_map.attend(on_shard, call.operands, spans, remaining)
+    return partial_shard_map.attend(on_shard, call.operands, spans, call.options, remaining)
 
 
 def _dispatch(call: Call, spans: Spans | None) -> Results:

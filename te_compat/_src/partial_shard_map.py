@@ -7,14 +7,15 @@ So we map over the remaining axes too, and the call runs on plain shards.
 import itertools
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
-from te_compat._src.call import Operands, Results
-from te_compat._src.jax_ext import meshes
+from te_compat._src.call import Operands, Options, Results
+from te_compat._src.jax_ext import meshes, remat
 from te_compat._src.jax_ext.nested_shard_map import nested_shard_map
 from te_compat._src.segments.spans import Spans
 from te_compat.errors import UnsupportedError
@@ -35,6 +36,7 @@ def attend(
     on_shard: Callable[[Operands, Spans | None], Results],
     operands: Operands,
     spans: Spans | None,
+    options: Options,
     remaining: dict[str, int],
 ) -> Results:
     """`remaining` has the size of each mesh axis that is not mapped over yet."""
@@ -68,6 +70,9 @@ def attend(
         out_specs=((tensor, tensor), spec(heads)),
         axes=set(remaining),
         sharding_axes=batch + heads,
+        keep=partial(
+            remat.mark, name=options.checkpoint_name, always_save=options.dropout_rate > 0
+        ),
     )
     return Results(meshes.sharded_like(output, query), lse, jax.lax.stop_gradient(max_logit))
 

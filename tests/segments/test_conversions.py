@@ -28,12 +28,14 @@ def every_way(name, value, **options):
     [
         ("positions", [[0, 1, 2, 0, 1, 0]], [1, 1, 1, 2, 2, 3]),
         ("positions", [[7, 8, 0, 1, -1, -1]], [1, 1, 2, 2, 0, 0]),
+        ("positions", [[1, 2, 3, 1, 2, 3]], [1, 1, 1, 2, 2, 2]),
+        ("positions", [[2, 3, 4, 2, 3, -1]], [1, 1, 1, 2, 2, 0]),
+        ("positions", [[0, 1, -1, 2, -1, 4]], [1, 1, 0, 1, 0, 1]),
         ("lengths", [[2, 3, 0, -1]], [1, 1, 2, 2, 2, 0]),
         ("lengths", [[2, 0, 4]], [1, 1, 3, 3, 3, 3]),
         ("cu_seqlens", [0, 2, 5], [1, 1, 2, 2, 2, 0]),
         ("cu_seqlens", [[0, 2, 5, 5, 5]], [1, 1, 2, 2, 2, 0]),
         ("cu_seqlens", [[0, 2, 6, 0, -1]], [1, 1, 2, 2, 2, 2]),
-        ("cu_seqlens", [[2, 4]], [0, 0, 1, 1, 0, 0]),
     ],
 )
 def test_each_form(name, value, ids):
@@ -55,6 +57,11 @@ def test_the_three_forms_agree(lengths):
         ("lengths", [4, 3, 0], "more than the 6 tokens"),
         ("lengths", [2**31 - 1, 2**31 - 1, 4], "more than the 6 tokens"),
         ("cu_seqlens", [0, 4, 2], "decrease"),
+        ("cu_seqlens", [3, 5], "start with 3"),
+        ("positions", [2, 3, 4, 2, 3, 1], "position 2 follows 4"),
+        ("positions", [0, 1, 2, 3, 1, 1], "position 1 follows 3"),
+        ("positions", [0, 0, 0, 2, 3, 0], "position 2 follows 0.*M-RoPE"),
+        ("positions", [5, 5, 5, 6, 7, 8], "position 5 follows 5"),
     ],
 )
 def test_a_row_that_does_not_fit_raises_or_becomes_a_bad_row(name, row, cause):
@@ -74,6 +81,7 @@ def test_a_row_that_does_not_fit_raises_or_becomes_a_bad_row(name, row, cause):
         (dict(lengths=[[1]]), "Pass that as length"),
         (dict(lengths=[1, 2], length=4), r"lengths\[None\].*lengths\[:, None\]"),
         (dict(positions=[[0, 1]], length=4), "Leave length out"),
+        (dict(positions=np.zeros((3, 1, 4), int)), "M-RoPE"),
         (dict(positions=[[0.5]]), "must hold integers"),
         (dict(lengths=[[2**32 + 3]], length=4), "outside int32"),
     ],

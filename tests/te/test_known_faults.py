@@ -234,5 +234,6 @@ def test_ck_gets_no_call_whose_scratch_memory_is_quadratic(monkeypatch):
 def test_a_refusal_names_the_variable_that_turns_amds_kernel_off(monkeypatch, name):
     trace(SMALL, IDS)
     monkeypatch.setenv(name, "0")
-    with pytest.raises(UnsupportedError, match=f"ruled out by {name}=0: unset"):
+    with pytest.raises(UnsupportedError, match=f"ruled out by {name}=0: unset") as raised:
         trace(SMALL, IDS)
+    assert "doctor" not in str(raised.value)

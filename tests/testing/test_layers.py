@@ -11,7 +11,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from te_compat import UnsupportedError
 from te_compat._src.testing import native
 from te_compat._src.testing.calls import kernel_calls
-from tests import checks, raw_te
+from tests import checks, needs, raw_te
 from tests.testing import direct
 
 pytestmark = [
@@ -129,22 +129,19 @@ def test_a_kernel_that_is_not_modelled_is_named():
         primitive.bind(jnp.ones((1, 4, 32, 32), jnp.float16), scale_factor=1.0)
 
 
-if raw_te.has_descriptor():
-
-    @pytest.mark.parametrize("strategy", ["ALL_GATHER", "RING"])
-    def test_its_own_context_parallelism(strategy, monkeypatch):
-        monkeypatch.setenv("NVTE_FUSED_RING_ATTENTION_USE_SCAN", "0")
-        shape = checks.Shape(batch=1, q_length=512, heads=2, qk_dim=8)
-        operands, d_output = shape.draw()
-        mesh = Mesh(np.array(jax.devices()[:2]), "cp")
-        sharded = jax.device_put(
-            (operands, d_output), NamedSharding(mesh, PartitionSpec(None, "cp"))
-        )
-        options = dict(
-            context_parallel_axis="cp",
-            context_parallel_strategy=raw_te.module().CPStrategy[strategy],
-        )
-        with mesh, raw_te.guard(cp_resource="cp"), kernel_calls() as calls:
-            got = direct.both_passes(direct.attend, sharded[0], None, sharded[1], **options)
-        checks.assert_right(got, checks.expected(operands, d_output, shape.unpacked_ids())[0])
-        assert max(call.query_shape[1] for call in calls) <= 256
+@pytest.mark.parametrize("strategy", ["ALL_GATHER", "RING"])
+@needs.descriptor
+def test_its_own_context_parallelism(strategy, monkeypatch):
+    monkeypatch.setenv("NVTE_FUSED_RING_ATTENTION_USE_SCAN", "0")
+    shape = checks.Shape(batch=1, q_length=512, heads=2, qk_dim=8)
+    operands, d_output = shape.draw()
+    mesh = Mesh(np.array(jax.devices()[:2]), "cp")
+    sharded = jax.device_put((operands, d_output), NamedSharding(mesh, PartitionSpec(None, "cp")))
+    options = dict(
+        context_parallel_axis="cp",
+        context_parallel_strategy=raw_te.module().CPStrategy[strategy],
+    )
+    with mesh, raw_te.guard(cp_resource="cp"), kernel_calls() as calls:
+        got = direct.both_passes(direct.attend, sharded[0], None, sharded[1], **options)
+    checks.assert_right(got, checks.expected(operands, d_output, shape.unpacked_ids())[0])
+    assert max(call.query_shape[1] for call in calls) <= 256

@@ -7,7 +7,7 @@ from packaging.version import Version
 from te_compat._src.testing import faults, gate, rocm
 from te_compat._src.testing.config import KernelConfig
 from te_compat._src.testing.hardware import Machine
-from tests import checks, raw_te
+from tests import checks, needs, raw_te
 from tests.checks import Shape
 from tests.testing import direct
 from tests.testing.test_gate import BIAS, BOTTOM_RIGHT, PACKED, PLAIN, SINKS, WINDOW
@@ -97,20 +97,17 @@ def test_scratch_memory_grows_with_the_slots_only_if_it_is_16_bits_wide(monkeypa
     assert sizes() == [2**22, 2**24]
 
 
-if raw_te.has_descriptor():
-
-    @pytest.mark.te
-    @pytest.mark.modelled
-    @pytest.mark.usefixtures("gfx942")
-    def test_raw_te_trains_what_cudnn_would_refuse():
-        """Heads of 12, and a bias beside a window."""
-        shape = Shape(batch=1, q_length=8, qk_dim=12, extras={"bias": (1, 4, 8, 8)})
-        operands, d_output = shape.draw()
-        with raw_te.guard():
-            got = direct.both_passes(direct.attend, operands, None, d_output, window_size=(2, 1))
-            with pytest.raises(RuntimeError, match="takes no window"):
-                jax.jit(lambda: direct.attend(operands, window_size=(2, -1))).lower()
-        want, _ = checks.expected(
-            operands, d_output, shape.unpacked_ids(), local_window_size=(2, 1)
-        )
-        checks.assert_right(got, want)
+@pytest.mark.te
+@pytest.mark.modelled
+@pytest.mark.usefixtures("gfx942")
+@needs.descriptor
+def test_raw_te_trains_what_cudnn_would_refuse():
+    """Heads of 12, and a bias beside a window."""
+    shape = Shape(batch=1, q_length=8, qk_dim=12, extras={"bias": (1, 4, 8, 8)})
+    operands, d_output = shape.draw()
+    with raw_te.guard():
+        got = direct.both_passes(direct.attend, operands, None, d_output, window_size=(2, 1))
+        with pytest.raises(RuntimeError, match="takes no window"):
+            jax.jit(lambda: direct.attend(operands, window_size=(2, -1))).lower()
+    want, _ = checks.expected(operands, d_output, shape.unpacked_ids(), local_window_size=(2, 1))
+    checks.assert_right(got, want)

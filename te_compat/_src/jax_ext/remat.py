@@ -7,6 +7,7 @@ import functools
 from typing import Any
 
 import jax
+from jax.ad_checkpoint import checkpoint_name
 
 from te_compat._src.jax_ext.versions import find
 
@@ -41,6 +42,12 @@ def _primitive() -> Any:
     return primitive
 
 
-def saved(array: jax.Array) -> jax.Array:
+def mark(arrays: Any, name: str, *, always_save: bool) -> Any:
+    """`arrays`, under a name that remat policies can save them by."""
+    arrays = jax.tree.map(lambda array: checkpoint_name(array, name), arrays)
+    return jax.tree.map(_saved, arrays) if always_save else arrays
+
+
+def _saved(array: jax.Array) -> jax.Array:
     """`array`, which remat will keep from the forward pass and never compute again."""
     return _primitive().bind(array)

@@ -27,14 +27,14 @@ def _skip_holes(runs: Runs, positions: Array, first: Array) -> Array:
     """The rows whose positions count the real tokens of each document, with padding inside one.
 
     Reordering a short document gives that too. But then each piece is one token, or the second
-    opens a rank's share of the row.
+    starts after a whole number of chunks.
     """
     xp, real, before = namespace(runs.opens, positions), runs.ids.real, last_before(runs.ids.real)
     goes_on = real & (before >= 0) & (take(runs.ids.values, before) == runs.ids.values)
     wanted = xp.where(goes_on, take(positions, before) + 1, first)
     counts = ~(real & (before >= 0) & (positions != wanted)).any(axis=1)
     resumes = xp.maximum(xp.argmax(goes_on & runs.opens, axis=1), 1)
-    return counts & (real.shape[1] % resumes != 0) & (goes_on & ~runs.opens).any(axis=1)
+    return counts & (2 * real.shape[1] % resumes != 0) & (goes_on & ~runs.opens).any(axis=1)
 
 
 def reordered(runs: Runs, positions: Array, repeats: Array) -> Fault:

@@ -10,8 +10,6 @@ import jax
 from te_compat._src import all_to_all
 from te_compat._src.all_to_all import Exchange
 from te_compat._src.call import Call, Operands, Options, Results
-from te_compat._src.jax_ext import remat
-from te_compat._src.segments.arrays import is_traced
 from te_compat._src.segments.spans import Spans
 from te_compat._src.te import differentiation, max_logit, refusals
 from te_compat._src.te.describe import describe
@@ -47,8 +45,6 @@ def prepare(call: Call, spans: Spans | None) -> Prepared:
     def attend(operands: Operands, spans: Spans | None) -> Results:
         if parallel:
             operands = all_to_all.shard_tokens(operands, parallel)
-        # Spans are small, so remat keeps them. Some JAX releases then move them out of a scan.
-        spans = jax.tree.map(lambda x: remat.saved(x) if is_traced(x) else x, spans)
         results = _run(operands, spans, options, exchange, plan, peak_plan)
         _logger.info('Attention over %s runs on "te": %s.', operands.query.shape, route)
         return results

@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.ad_checkpoint import checkpoint_name
 
 from te_compat._src.call import Operands, Results
 from te_compat._src.jax_ext import batching, meshes, remat
@@ -149,12 +148,10 @@ def _residuals(call: KernelCall, inputs: Inputs) -> Outputs:
     if call.merges_sinks and inputs.sinks is not None:
         output, lse = sinks.merge(outputs.output, _by_token(call, outputs.lse), inputs.sinks)
         outputs = outputs._replace(output=output, lse=_by_token(call, lse))
-    outputs = jax.tree.map(lambda x: checkpoint_name(x, call.options.checkpoint_name), outputs)
-    if call.options.dropout_rate:
-        # TransformerEngine mixes a counter on the host into its dropout mask. If remat ran the
-        # forward pass again, it would draw another mask, and the gradients would be wrong.
-        outputs = jax.tree.map(remat.saved, outputs)
-    return outputs
+    # TransformerEngine mixes a counter on the host into its dropout mask. If remat ran the forward
+    # pass again, it would draw another mask, and the gradients would be wrong.
+    options = call.options
+    return remat.mark(outputs, options.checkpoint_name, always_save=options.dropout_rate > 0)
 
 
 def _by_token(call: KernelCall, lse: jax.Array | None) -> jax.Array:

@@ -16,8 +16,8 @@ JAX_0_4 = Stack("jax0.4", ("jax==0.4.35", "jaxlib==0.4.35", "flax==0.10.2"))
 JAX_0_6 = Stack("jax0.6", ("jax==0.6.2", "flax==0.10.7"))
 # Unpinned, so that the matrix notices what a new JAX breaks. It partitions with Shardy.
 NEWEST = Stack("newest", ("jax", "flax"))
-# What the GPU tier's records were made on. The extension is compiled against JAX's own headers.
-ON_GPU = Stack("jax0.11", ("jax==0.11.2", "flax"))
+# The first with an NNX that passes is_causal. The GPU tier's records were made on it.
+JAX_0_11 = Stack("jax0.11", ("jax==0.11.2", "flax"))
 
 
 class Release(NamedTuple):
