@@ -275,6 +275,17 @@ def gpu(session, release):
 
 
 @nox.session
+@each("stack", STACKS, lambda stack: stack.name)
+def fuzz(session, stack):
+    """Draw calls over the modelled kernel, and shrink the wrong ones. Takes --minutes 10."""
+    release = {JAX_0_4: "1.13.0", JAX_0_6: "2.10.0"}.get(stack, coverage.LAST)
+    python, flags = environments.python_for(stack), environments.xla_flags(stack)
+    session.run(
+        python, "-m", "tests.fuzz", f"--te={release}", *session.posargs, env={"XLA_FLAGS": flags}
+    )
+
+
+@nox.session
 def support(session):
     """Write docs/support.md from the sessions' records. With --check, fail if it changes."""
     page = ROOT / "docs" / "support.md"

@@ -94,7 +94,7 @@ def visibility(segments, mask=None, query_seq_lengths=None, key_value_seq_length
             ids if ends is None else np.where(np.arange(ids.shape[1]) < np.c_[ends], ids, 0)
             for ids, ends in zip(segments, (query_seq_lengths, key_value_seq_lengths), strict=True)
         )
-    masks = {name: options[name] for name in _MASK_OPTIONS if name in options}
+    masks = {name: options[name] for name in _MASK_OPTIONS if options.get(name) is not None}
     return reference.visibility(segments, **masks)[:, None] & (True if mask is None else mask)
 
 

@@ -10,7 +10,6 @@ import pytest
 from te_compat import ArgumentError, SegmentError, fused_attention, segment_descriptor
 from te_compat._src import reference
 from te_compat._src.descriptor import _Descriptor
-from te_compat._src.segments import tags
 from tests import cases, checks, raw_te
 from tests.checks import Shape
 from tests.environment import current
@@ -18,7 +17,6 @@ from tests.environment import current
 SMALL = Shape(batch=2, q_length=8)
 OPERANDS, D_OUTPUT = SMALL.draw()
 IDS = cases.CASES[0].ids
-NO_OFFSETS = (np.zeros(0),) * 2
 
 
 @functools.cache
@@ -127,9 +125,10 @@ def test_our_descriptor_gives_what_its_ids_give(implementation):
 def test_a_bad_row_is_marked_through_our_descriptor(implementation, case):
     @jax.jit
     def describe(ids):
-        """Without the ids that raise, which are there for TransformerEngine's own layers."""
+        """Without the keys' positions, which raise for TransformerEngine's own layers."""
         whole = segment_descriptor(ids, **case.options)
-        return _Descriptor(whole.seqlens, NO_OFFSETS, tags.unchecked_ids(whole), whole.segment_pos)
+        positions = (whole.segment_pos[0],) * 2
+        return _Descriptor(whole.seqlens, whole.seq_offsets, whole.segment_ids, positions)
 
     got = described(implementation, describe(IDS))(describe(case.ids))
     assert marked_tokens(got) == [[0, token] for token in may_be_real(case)]

@@ -124,10 +124,8 @@ def test_descriptors_and_bad_rows(implementation):
     crossed = jax.tree.leaves(right)
     crossed[5] = crossed[5].at[2, -1].set(2)
     got = problem.run(jax.tree.structure(right).unflatten(crossed))
-    assert np.argwhere(np.isnan(checks.as_float(got["output"])[..., 0, 0])).tolist() == [
-        [2, 0],
-        [2, 44],
-    ]
+    marked = np.argwhere(np.isnan(checks.as_float(got["output"])[..., 0, 0])).tolist()
+    assert marked == [[2, token] for token in range(45)]
 
 
 @on_a_mesh

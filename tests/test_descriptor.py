@@ -164,6 +164,11 @@ def through_te(route):
     return lambda operands, ids: route(operands, segment_descriptor(ids, max_segments_per_seq=2), 2)
 
 
+def unpacked(operands, descriptor, _):
+    """In this layout, TransformerEngine ignores the positions that it is given."""
+    return raw_te.fused_attn(operands, descriptor, 1, layout="BSHD_BSHD_BSHD")
+
+
 TOO_MANY = np.int32([[1] * 8, [1, 1, 2, 2, 3, 3, 0, 0]])
 
 
@@ -171,13 +176,14 @@ TOO_MANY = np.int32([[1] * 8, [1, 1, 2, 2, 3, 3, 0, 0]])
 @needs.descriptor
 @raw_te.uses_own_axis_names
 @pytest.mark.parametrize(
-    "route", [pytest.param(raw_te.fused_attn, marks=pytest.mark.smoke), raw_te.flax_layer]
+    "route",
+    [pytest.param(raw_te.fused_attn, marks=pytest.mark.smoke), raw_te.flax_layer, unpacked],
 )
 def test_a_traced_bad_row_raises_in_te_at_run_time(route, monkeypatch):
     monkeypatch.setenv("NVTE_FUSED_ATTN", "1")
     operands, d_output = Shape(batch=2, q_length=8).draw()
     run = jax.jit(checks.both_passes(through_te(route), checks.has_backward("te")))
-    good = np.minimum(TOO_MANY, 2)
+    good = np.minimum(TOO_MANY, 1)
     with raw_te.guard():
         with pytest.raises(Exception, match="row 1: 3 documents, limit 2"):
             jax.block_until_ready(run(operands, TOO_MANY, d_output))
@@ -199,7 +205,7 @@ def test_on_a_mesh_it_raises_too(how):
     arrays = jax.device_put((operands, TOO_MANY), NamedSharding(mesh, rows))
     if how == "vmap":
         attend = jax.vmap(
-            lambda _, ids: segment_descriptor(ids[None], max_segments_per_seq=2).segment_ids[0]
+            lambda _, ids: segment_descriptor(ids[None], max_segments_per_seq=2).segment_pos[1]
         )
     run = jax.jit(attend if how == "shard_map" else lambda *xs: attend(*xs).sum())
     cause = f"row {0 if how == 'shard_map' else 1}: 3 documents"

@@ -122,11 +122,12 @@ def test_nan_stays_in_its_document_and_padding_may_hold_anything(spoilt):
 
 
 def test_a_bias_that_masks_a_whole_row():
-    """Minus infinity leaves no key, so zero. A huge finite value leaves them all equal."""
+    """Minus infinity leaves no key, so zero. A softmax ignores any finite value on all keys."""
     operands, d_output = Shape(batch=2, q_length=4, dtype="float32").draw()
     operands["bias"] = np.float32([[-np.inf], [-1e30], [0], [0]])
     got = checks.prepared("xla", operands, None, d_output)(operands, None, d_output)
-    checks.assert_right(got, checks.expected(operands, d_output, np.ones((2, 4)))[0])
+    meant = operands | {"bias": np.float32([[-np.inf], [0], [0], [0]])}
+    checks.assert_right(got, checks.expected(meant, d_output, np.ones((2, 4)))[0])
 
 
 def test_dropout_repeats_with_its_key_and_has_the_gradient_of_its_mask():
@@ -192,3 +193,13 @@ def test_untouched_blocks_are_skipped_in_both_passes(monkeypatch, ids, options, 
     jax.block_until_ready(jax.jit(passes)(operands, ids[None].astype(np.int32), d_output))
     jax.effects_barrier()
     assert len(visits) == 2 * touched
+
+
+@pytest.mark.usefixtures("optimised")
+def test_constant_ids_over_several_blocks():
+    """XLA in JAX 0.6 folded the constant ranges of keys wrongly into the backward loop."""
+    ids = np.repeat(np.int32([[1, 2, 0]] * 2), 100, axis=1)
+    operands, d_output = Shape(2, 300, heads=1, qk_dim=8, dtype="float32").draw()
+    attend = checks.attention("xla", is_causal=True)
+    got = jax.jit(checks.both_passes(lambda x, _: attend(x, ids)))(operands, None, d_output)
+    checks.assert_right(got, *checks.expected(operands, d_output, ids, is_causal=True))

@@ -20,6 +20,7 @@ WRONG = {
     "id used twice",
     "numbered from 0",
     "0 and -1",
+    "counted from 0",
     "too many documents",
     "no limit",
 }
@@ -81,7 +82,8 @@ def test_raw_ids_give_wrong_numbers_without_an_error():
     run = on(jax.devices()[0], backward=False)
 
     def is_wrong(case):
-        want, _ = checks.expected(OPERANDS, D_OUTPUT, case.ids, is_causal=True, pad_id=case.pad_id)
+        pad_id = -1 if case.name == "counted from 0" else case.pad_id
+        want, _ = checks.expected(OPERANDS, D_OUTPUT, case.ids, is_causal=True, pad_id=pad_id)
         error = np.abs(checks.as_float(run(case.ids)["output"]) - want["output"]).max()
         return not error < 0.1
 

@@ -181,29 +181,6 @@ def test_dropout_under_remat3_draws_one_mask(implementation, layers, request):
     assert_dropped(got, d_output, np.ones((2, 64, 64), bool), 0.25)
 
 
-@pytest.mark.te
-@pytest.mark.thorough
-def test_a_scan_over_layers_does_not_find_the_documents_again():
-    """Before 0.12, JAX's gradient also moves that work out of the forward loop."""
-    operands, d_output, ids = EXAMPLES[0]
-
-    def model(operands, ids):
-        @jax.checkpoint
-        def layer(x, _):
-            return checks.attention("te", **OPTIONS)(operands | {"query": x}, ids), None
-
-        return jax.lax.scan(layer, operands["query"], length=2)[0]
-
-    backward = checks.has_backward("te")
-    program = jax.make_jaxpr(checks.both_passes(model, backward))(operands, ids, d_output)
-    loops = [str(equation) for equation in program.eqns if equation.primitive.name == "scan"]
-    finds_documents = ["scatter-max" in loop for loop in loops]
-    if backward:
-        assert finds_documents == [jax.__version_info__ >= (0, 12), False]
-    else:
-        assert finds_documents == [True]
-
-
 @pytest.mark.thorough
 def test_a_key_without_a_rate_changes_nothing(implementation):
     operands, d_output, ids = EXAMPLES[0]

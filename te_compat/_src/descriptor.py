@@ -92,30 +92,30 @@ def segment_descriptor(
         renumbered, (sides, given), like=(list(sides), list(sides), meshes.Axes(sides[0], slice(1)))
     )
     ids_pair, positions_pair = _pair(ids, segment_ids), _pair(positions, segment_ids)
-    tag, empty = (jnp.zeros(0, tags.LAYOUT_DTYPES[layout]),) * 2, (jnp.zeros(0),) * 2
+    tag = (jnp.zeros(0, tags.LAYOUT_DTYPES[layout]),) * 2
     if not bindings.has_descriptor():
-        return _Descriptor(tag, empty, ids_pair, positions_pair)
-    checked = _checked(ids_pair, bad, renumbered, (sides, given)) if is_traced(bad) else ids_pair
-    descriptor = bindings.descriptor_from_ids(checked, positions_pair, packed=packed)
-    descriptor.seqlens = tag
+        return _Descriptor(tag, (jnp.zeros(0), jnp.zeros(0)), ids_pair, positions_pair)
     if is_traced(bad):
-        descriptor.seq_offsets = ids_pair
-    return descriptor
+        # TransformerEngine takes the keys' positions and we do not, so only its programs check.
+        checked = _checked(positions_pair[1], bad, renumbered, (sides, given))
+        positions_pair = positions_pair[0], checked
+    return bindings.descriptor_from_ids(ids_pair, positions_pair, tag, packed=packed)
 
 
-def _checked(ids: _Pair, bad: jax.Array, read: Callable[[Any], Any], arguments: Any) -> _Pair:
-    """The same ids. A program that uses them raises what ``read(arguments)`` does for a bad row."""
+def _checked(
+    array: jax.Array, bad: jax.Array, read: Callable[[Any], Any], arguments: Any
+) -> jax.Array:
+    """The same array. A program that uses it raises what ``read(arguments)`` does for a bad row."""
     leaves, structure = jax.tree.flatten(arguments)
 
     def complain(arrays: Sequence[Array]) -> None:
         read(jax.tree.unflatten(structure, arrays))
 
-    def check(arrays: Any) -> _Pair:
-        (q, kv), bad, leaves = arrays
-        failed = raise_if(bad, complain, leaves)
-        return jnp.where(failed, 0, q), jnp.where(failed, 0, kv)
+    def check(arrays: Any) -> jax.Array:
+        array, bad, leaves = arrays
+        return jnp.where(raise_if(bad, complain, leaves), 0, array)
 
-    return meshes.with_auto_axes(check, (ids, bad, leaves), like=ids)
+    return meshes.with_auto_axes(check, (array, bad, leaves), like=array)
 
 
 def _read_positions(segment_pos: Any, sides: tuple[Array, ...]) -> tuple[Array, ...]:

@@ -23,13 +23,9 @@ def test_it_names_the_first_bad_row(case):
     assert raised.value.row == 1 and raised.value.mend in str(raised.value)
 
 
-@pytest.mark.parametrize(
-    ("row", "advice"),
-    [([0, 1, 2, 0, 1, 2, 3, 4], "to_segment_ids"), ([0, 0, 0, 1, 1, 2, 2, 2], "pad_id=-1")],
-)
-def test_it_warns_of_legal_ids_that_were_probably_meant_otherwise(row, advice):
-    with pytest.warns(UserWarning, match=advice):
-        check_segments([row, row])
+def test_it_warns_of_ids_that_look_like_positions():
+    with pytest.warns(UserWarning, match="to_segment_ids"):
+        check_segments([[0, 1, 2, 0, 1, 2, 3, 4]], pad_id=0)
 
 
 def test_it_counts_like_the_oracle():

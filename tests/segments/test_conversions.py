@@ -65,7 +65,7 @@ def test_the_three_forms_agree(lengths):
     ],
 )
 def test_a_row_that_does_not_fit_raises_or_becomes_a_bad_row(name, row, cause):
-    rows = np.int32([[0, 2, 3], row])
+    rows = np.int32([np.arange(len(row)), row])
     with pytest.raises(SegmentError, match=f"row 1: .*{cause}"):
         to_segment_ids(**{name: rows}, length=6)
     ids = jax.jit(lambda rows: to_segment_ids(**{name: rows}, length=6))(rows)

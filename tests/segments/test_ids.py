@@ -26,7 +26,7 @@ def test_dtypes(dtype):
 
 
 def test_bools_lists_and_jax_arrays():
-    assert both_ways(np.array([[True, False, True, True]])) == [[1, 0, 2, 2]]
+    assert both_ways(np.array([[False, True, True, False]])) == [[0, 1, 1, 0]]
     assert both_ways([[5, 5, 2, 0]]) == both_ways(jnp.array([[5, 5, 2, 0]])) == [[1, 1, 2, 0]]
 
 

@@ -53,7 +53,12 @@ def test_packed_input_never_reaches_a_kernel_that_writes_statistics_by_slot(mach
         ((9, 19, 0), Shape(2, 24, heads=2, qk_dim=32, extras={"sinks": (2,)}), IDS, {}),
         ((9, 14, 0), Shape(1, 1030, heads=1, qk_dim=16), LONG_IDS, LONG_WINDOW),
         ((9, 9, 0), SMALL, IDS, dict(local_window_size=(3, None))),
-        ((9, 9, 0), Shape(2, 1, 24, heads=2), None, dict(is_causal=True)),
+        (
+            (9, 9, 0),
+            Shape(2, 1, 24, heads=2),
+            None,
+            dict(is_causal=True, causal_alignment="top_left"),
+        ),
         ((9, 26, 0), Shape(2, 1, 24, heads=2, extras={"sinks": (2,)}), None, {}),
         ((9, 26, 0), Shape(2, 1, 1, heads=2), None, {}),
         ((9, 26, 0), Shape(2, 24, heads=2, qk_dim=256, v_dim=128), IDS, {}),

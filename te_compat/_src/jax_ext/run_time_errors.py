@@ -1,7 +1,8 @@
 """Raising a Python exception from a compiled program.
 
-The host callback stands in a branch that is not taken until then. It has no side effect, so it
-leaves the program if its result is unused.
+The host callback stands in a branch that is not taken until then. JAX sees no side effect in it,
+and drops it if its result is unused. XLA sees one, so that it stays even if the operation that takes
+the result ignores it.
 """
 
 import functools
@@ -59,7 +60,13 @@ def _lower(context: Any, *values: Any, complain: Complain) -> Any:
         context.avals_out,
         has_side_effect=False,
     )
-    return results
+
+    def with_side_effect(flag: jax.Array) -> jax.Array:
+        jax.debug.callback(lambda _: None, flag)
+        return flag
+
+    of_one_value = context.replace(avals_in=context.avals_out)
+    return mlir.lower_fun(with_side_effect, multiple_results=False)(of_one_value, *results)
 
 
 @functools.cache

@@ -148,7 +148,7 @@ def _refuse_other_arguments(segments: Any, batch: int, q_length: int) -> None:
 
 
 def _read_descriptor(descriptor: Any, pad_id: int | None) -> Segments:
-    sides = read_sides("segments.segment_ids", tuple(tags.unchecked_ids(descriptor)))
+    sides = read_sides("segments.segment_ids", tuple(descriptor.segment_ids))
     positions = as_array("segments.segment_pos", descriptor.segment_pos[0])
     if positions.shape != sides[0].shape:
         raise ArgumentError(

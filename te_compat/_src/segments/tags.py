@@ -1,6 +1,6 @@
 """What `segment_descriptor` notes in a descriptor for `fused_attention` to read.
 
-TransformerEngine's class has no field to spare, so the notes stand where it never looks. They
+TransformerEngine's class has no field to spare, so the notes stand where it never looks. Both
 survive ``jax.jit`` and ``jax.device_put``.
 """
 
@@ -13,16 +13,6 @@ BAD_ROW = -(2**30)
 
 LAYOUT_DTYPES = {"thd": np.uint8, "bshd": np.uint16}
 """The dtype of the empty ``seqlens``, for each layout. TransformerEngine's own is float32."""
-
-
-def unchecked_ids(descriptor: Any) -> Any:
-    """The pair of ids, without the run-time check that raises for TransformerEngine's own layers.
-
-    Where ``segment_ids`` has passed through that check, ``seq_offsets`` holds them as they were.
-    A program that reads only those has no host callback.
-    """
-    is_checked = layout_of(descriptor) and np.size(descriptor.seq_offsets[0])
-    return descriptor.seq_offsets if is_checked else descriptor.segment_ids
 
 
 def layout_of(descriptor: Any) -> str | None:

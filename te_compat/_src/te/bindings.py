@@ -48,8 +48,8 @@ def has_descriptor() -> bool:
     return detect().status == "ok" and hasattr(loading.module("attention"), "SequenceDescriptor")
 
 
-def descriptor_from_ids(ids: _Pair, positions: _Pair, *, packed: bool) -> Any:
-    return signatures.call(
+def descriptor_from_ids(ids: _Pair, positions: _Pair, no_lengths: _Pair, *, packed: bool) -> Any:
+    descriptor = signatures.call(
         loading.module("attention").SequenceDescriptor.from_segment_ids_and_pos,
         segment_ids=ids,
         segment_pos=positions,
@@ -57,6 +57,8 @@ def descriptor_from_ids(ids: _Pair, positions: _Pair, *, packed: bool) -> Any:
         is_thd=packed,
         is_segment_ids_reordered=False,
     )
+    descriptor.seqlens = no_lengths
+    return descriptor
 
 
 @contextlib.contextmanager
