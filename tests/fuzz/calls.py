@@ -42,7 +42,7 @@ class Program:
         run = self._both_passes if s.transform == "eager" else self.compiled
         with contextlib.ExitStack() as stack:
             if s.gpu == "sm80" and s.implementation == "te":
-                stack.enter_context(mock.patch(_CAPABILITY, lambda: 80))
+                stack.enter_context(mock.patch(_CAPABILITY, return_value=80))
             if s.transform == "x64":
                 stack.callback(jax.config.update, "jax_enable_x64", jax.config.jax_enable_x64)
                 jax.config.update("jax_enable_x64", True)

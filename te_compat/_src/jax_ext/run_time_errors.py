@@ -1,8 +1,8 @@
 """Raising a Python exception from a compiled program.
 
 The host callback stands in a branch that is not taken until then. JAX sees no side effect in it,
-and drops it if its result is unused. XLA sees one, so that it stays even if the operation that takes
-the result ignores it.
+and drops it if its result is unused. XLA sees one, so that it stays even if the operation that
+takes the result ignores it.
 """
 
 import functools
