@@ -157,4 +157,5 @@ CONTENDERS = {
     "layer": _given_ids(_our_layer, _tes_descriptor),
     "mended layer": _given_ids(_our_layer, segment_descriptor),
     "TE layer": _given_ids(raw_te.flax_layer, _tes_descriptor),
+    "mended TE layer": _given_ids(raw_te.flax_layer, segment_descriptor),
 }

@@ -20,6 +20,7 @@ RATIOS = {
     "/ TE lengths": ("te_compat", "TE lengths"),
     "Layer": ("layer", "TE layer"),
     "With `segment_descriptor`": ("mended layer", "TE layer"),
+    "TE's layer with it": ("mended TE layer", "TE layer"),
 }
 
 

@@ -34,6 +34,9 @@ def attend(call: Call) -> Results:
         if meshes.explicit_axes() or not _falls_back(call):
             raise refusal
         dispatch = partial(_fall_back, refusal=refusal)
+    axes = meshes.axes_that_scan_needs_shown(call.operands[:5])
+    if axes and not call.context_parallel:
+        return _attend_in_partial_shard_map(call, axes)
 
     def run(arrays: tuple[Operands, Source | None, RowLengths]) -> Results:
         operands, segments, lengths = arrays

@@ -67,6 +67,16 @@ def remaining_axes() -> dict[str, int]:
     return {axis: size for axis, size in mesh.shape.items() if axis not in mesh.manual_axes}
 
 
+def axes_that_scan_needs_shown(arrays: Any) -> dict[str, int]:
+    """In JAX 0.6, the sizes of an explicit mesh in context that all `arrays` lie on. There ``scan``
+    cannot stack the residuals of a function that leaves those axes to the compiler."""
+    if not ((0, 6) <= jax.__version_info__ < (0, 7) and explicit_axes()):
+        return {}
+    mesh = _get_abstract_mesh()
+    are_on_it = all(_typeof(array).sharding.mesh == mesh for array in jax.tree.leaves(arrays))
+    return dict(mesh.shape) if are_on_it else {}
+
+
 def explicit_axes() -> tuple[str, ...]:
     return tuple(_get_abstract_mesh().explicit_axes)
 
