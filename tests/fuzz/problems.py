@@ -39,7 +39,8 @@ def settle(chosen):
         s.ids = s.ids if s.entry != "layer" else "any values"
     s.is_dense = s.entry == "layer" and s.mask is not None
     s.bad_row = s.bad_row and bool(s.segments) and s.batch > 1 < s.q_length and not s.is_dense
-    s.limit = MOST_DOCUMENTS if s.bad_row else s.limit
+    if s.bad_row:  # A concrete one would raise.
+        s.limit, s.transform = MOST_DOCUMENTS, s.transform.replace("eager", "jit")
     return s
 
 
