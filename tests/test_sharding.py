@@ -229,6 +229,26 @@ def test_a_shard_map_over_some_axes(implementation, kind):
     checks.assert_right(got, *checks.expected(operands, d_output, IDS, **OPTIONS))
 
 
+@needs.some_axes
+def test_axes_of_size_one_that_are_left_over_do_not_end_the_process(implementation):
+    mesh = make_mesh((8, 1, 1))
+    operands, d_output = Shape(8, 16, qk_dim=16).draw()
+
+    def gradients(*axes):
+        mapping = dict(mesh=mesh, in_specs=P("x"), out_specs=P("x"), axis_names=set(axes))
+        attend = jax.shard_map(checks.attention(implementation), **mapping)
+        return jax.jit(checks.both_passes(attend))(operands, None, d_output)
+
+    want = checks.expected(operands, d_output, np.ones((8, 16), int))
+    with modern_context(mesh):
+        checks.assert_right(gradients(*"xyz"), *want)
+        if jax.__version_info__ >= (0, 7):
+            checks.assert_right(gradients("x"), *want)
+        else:
+            with pytest.raises(UnsupportedError, match="Map over all axes"):
+                gradients("x")
+
+
 @needs.nested_shard_map
 @pytest.mark.parametrize("where", ["inside", "around", "with-a-policy"])
 @pytest.mark.parametrize("rate", [0.0, pytest.param(1e-9, marks=pytest.mark.thorough)])

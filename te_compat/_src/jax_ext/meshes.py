@@ -10,6 +10,7 @@ import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from te_compat._src.jax_ext.versions import find
+from te_compat.errors import UnsupportedError
 
 Tree = TypeVar("Tree")
 
@@ -65,6 +66,21 @@ def remaining_axes() -> dict[str, int]:
     if mesh is None or not mesh.manual_axes:
         return {}
     return {axis: size for axis, size in mesh.shape.items() if axis not in mesh.manual_axes}
+
+
+def refuse_scatter_that_aborts() -> None:
+    """In JAX 0.6, GSPMD ends the process at a scatter under a ``shard_map`` that leaves over only
+    axes of size 1."""
+    remaining = remaining_axes()
+    if jax.__version_info__ >= (0, 7) or set(remaining.values()) != {1}:
+        return
+    if _get_abstract_mesh().size > 1 and not jax.config.jax_use_shardy_partitioner:
+        raise UnsupportedError(
+            feature="the gradient under a shard_map that leaves over only axes of size 1",
+            needs="JAX 0.7 or later: the partitioner of older ones ends the process",
+            found=f"JAX {jax.__version__}, with the axes {list(remaining)} left over",
+            mend="Map over all axes, which changes no shard.",
+        )
 
 
 def axes_that_scan_needs_shown(arrays: Any) -> dict[str, int]:

@@ -93,6 +93,7 @@ def _forward(blocks: Blocks, options: Options) -> tuple[tuple[jax.Array, Stats],
 
 @standard_flags()
 def _backward(options: Options, residuals: Any, cotangents: Any) -> tuple[Blocks]:
+    meshes.refuse_scatter_that_aborts()
     blocks, output, stats = residuals
     keys, wide, narrow = tiles.prepare_keys(blocks), blocks.accumulator, blocks.query.dtype
     cotangent = cotangents[0]
