@@ -172,6 +172,12 @@ def test_explicit_axes(implementation, context):
         check(implementation, arrays, ids, d_output, **OPTIONS)
 
 
+def test_one_query_in_each_row_of_a_sharded_batch(implementation):
+    operands, d_output = Shape(4, 1, qk_dim=16).draw()
+    operands = place(operands, make_mesh(), query=P("x"), key=P("x"), value=P("x"))
+    check(implementation, operands, None, d_output)
+
+
 @pytest.mark.thorough
 @pytest.mark.parametrize("kind", ["Auto", "Explicit"])
 @needs.explicit_axes

@@ -102,6 +102,8 @@ def put(width: int, index: Array, values: Array, *, where: Array, fill: int = 0)
         rows = np.full((len(index), width + 1), fill, np.int32)
         np.put_along_axis(rows, index.reshape(len(rows), -1), values.reshape(len(rows), -1), axis=1)
         return rows[:, :width]
+    if index.shape[1:] == (1,):  # The partitioner of JAX 0.4 can fail on a scatter of one column.
+        return xp.where(xp.arange(width, dtype=np.int32)[None] == index, values, np.int32(fill))
     # Under vmap the batch stays out of the scatter's indices, so a sharded batch stays sharded.
     # The scatter uses max rather than set. With --xla_gpu_deterministic_ops, XLA rewrites a set
     # scatter, and the rewritten one writes an index that should be dropped into the next row.
