@@ -365,6 +365,15 @@ def test_a_padding_mask_is_aligned_bottom_right_by_its_lengths():
     assert_output(output, ids, is_causal=True, causal_alignment="bottom_right")
 
 
+def test_a_reordered_mask_has_the_diagonal_of_the_original():
+    parallel, ids = ContextParallel("x", 2), (ONES, np.int32(np.arange(8) < np.c_[[5, 8]]))
+    hidden = ~reference.visibility(ids)[:, None]
+    hidden = parallel.reorder(parallel.reorder(hidden, seq_dim=2), seq_dim=3)
+    layer = make(attn_mask_type="padding_causal_bottom_right", context_parallel=parallel)
+    output = parallel.restore(layer.apply({}, *map(parallel.reorder, QKV), hidden))
+    assert_output(output, ids, is_causal=True, causal_alignment="bottom_right")
+
+
 @pytest.mark.parametrize("is_traced", [False, True])
 def test_a_key_hidden_in_one_row_moves_no_diagonal(implementation, is_traced):
     operands, d_output = Shape(batch=2, q_length=4, kv_length=12).draw()

@@ -8,6 +8,7 @@ picks one. The result is the same.
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import jax
 
@@ -39,8 +40,11 @@ def attend_masked(read: Callable[..., Call], allowed: Array, bottom_right: bool)
         )
 
     left, right = plain.options.left, plain.options.right
-    # A bottom-right diagonal goes through a row's last query and key that are not padding.
-    ends = masks.ends(allowed) if bottom_right and right is not None else RowLengths()
+    ends = RowLengths()
+    if bottom_right and right is not None:
+        # That diagonal goes through a row's last query and key that are not padding.
+        find_ends = partial(masks.ends, order=plain.order)
+        ends = meshes.with_auto_axes(find_ends, allowed, like=RowLengths(0, 0))
     masked = read(None, mask=allowed, query_seq_lengths=ends.query, key_value_seq_lengths=ends.key)
     kernel = _kernel_for_documents(plain)
     if allowed.shape[1] > 1 or plain.context_parallel or kernel is None:

@@ -6,6 +6,7 @@ import numpy as np
 
 from te_compat._src.segments.arrays import Array, columns, cummax, cumsum, namespace, previous
 from te_compat._src.segments.ids import classify
+from te_compat._src.segments.orders import Order
 from te_compat._src.segments.runs import find_runs
 from te_compat._src.segments.spans import RowLengths
 
@@ -22,9 +23,10 @@ class Band(NamedTuple):
         return (left is None or ahead >= -left) & (right is None or ahead <= right)
 
 
-def ends(allowed: Array) -> RowLengths:
-    """One past the last query and key in use, for ``bool[batch, heads, q, kv]``."""
-    xp, used = namespace(allowed), (allowed.any(axis=(1, 3)), allowed.any(axis=(1, 2)))
+def ends(allowed: Array, order: Order | None = None) -> RowLengths:
+    """One past the last query and key in use, for ``bool[batch, heads, q, kv]`` in this order."""
+    xp, used = namespace(allowed), [allowed.any(axis=(1, 3)), allowed.any(axis=(1, 2))]
+    used = order.restore_sides(used) if order else used
     return RowLengths(*(xp.where(side, columns(side) + 1, 0).max(axis=1) for side in used))
 
 
