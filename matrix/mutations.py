@@ -173,6 +173,8 @@ MUTATIONS = (
              "jumps.any(axis=1) | reordered(runs, positions, repeats).rows", "repeats & False", "2.13.0", "descriptors_and_bad_rows"),
     Mutation("no scatter depends on the order of its updates", "segments/arrays.py",
              ".at[at].max(row", ".at[at].set(row", "2.13.0", "rewritten"),
+    Mutation("the tokens that get NaN are distinct", "te/shard.py",
+             ", unique_indices=True", "", "2.13.0", "rewritten"),
     Mutation("a dense mask is checked", "segments/masks.py",
              "differs.any(axis=(1, 2)) | scattered", "scattered", "2.13.0", "read_from_a_mask"),
     Mutation("NNX does not unbind is_causal", "layers/attention_fn.py",

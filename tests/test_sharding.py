@@ -312,6 +312,16 @@ def test_the_gradient_of_a_scan_under_explicit_axes(implementation, context):
     checks.assert_right(got, *checks.expected(operands, d_output, IDS, **OPTIONS))
 
 
+@needs.explicit_axes
+def test_an_axis_of_size_one_shards_no_tokens(implementation, caplog):
+    placement.say_that_rows_are_gathered.cache_clear()
+    mesh = make_mesh((2, 1, 4), axis_types=(jax.sharding.AxisType.Explicit,) * 3)
+    operands = jax.device_put(PACKED.draw()[0], NamedSharding(mesh, P("x", "y")))
+    with modern_context(mesh):
+        jax.jit(checks.attention(implementation)).lower(operands, None)
+    assert "pass context_parallel" not in caplog.text
+
+
 @pytest.mark.parametrize(("batch", "heads"), [(1, 2), (2, 1), (1, 1)])
 def test_sharded_tokens_share_other_work_out_or_the_log_says_so(
     implementation, batch, heads, caplog

@@ -57,7 +57,8 @@ def shows_sharded_tokens(query: Any) -> bool:
     """Under ``jit``, only explicit axes show."""
     if not isinstance(query, jax.core.Tracer):
         return bool(query.sharding.shard_shape(query.shape)[1] < query.shape[1])
-    return _typeof is not None and bool(explicit_axes_of(query)[1])
+    axes = explicit_axes_of(query)[1] if _typeof else ()
+    return any(_typeof(query).sharding.mesh.shape[axis] > 1 for axis in axes)
 
 
 def remaining_axes() -> dict[str, int]:

@@ -109,8 +109,11 @@ def _forward_with_padding(
         return outputs._replace(output=_zero_padding(outputs.output, spans.q_length))
 
     outputs = run(inputs)
-    return _redo_if(
-        jnp.isnan(outputs.output).any(), lambda _: run(_with_zero_padding(inputs, spans)), outputs
+    return jax.lax.cond(
+        jnp.isnan(outputs.output).any(),
+        lambda _: run(_with_zero_padding(inputs, spans)),
+        lambda outputs: outputs,
+        outputs,
     )
 
 
@@ -120,11 +123,6 @@ def _with_zero_padding(inputs: Inputs, spans: Spans) -> Inputs:
         key=_zero_padding(inputs.key, spans.kv_length),
         value=_zero_padding(inputs.value, spans.kv_length),
     )
-
-
-def _redo_if(test: jax.Array, change: Callable[[_Result], _Result], arrays: _Result) -> _Result:
-    """Otherwise the arrays stay where they are, and no pass is made over them."""
-    return jax.lax.cond(test, change, lambda arrays: arrays, arrays)
 
 
 def _forward_in_pieces(call: KernelCall, inputs: Inputs) -> Callable[[Inputs], Outputs]:
@@ -173,13 +171,15 @@ def _run(call: KernelCall, inputs: Inputs, kernel: Callable[[Inputs], _Result]) 
 
 
 def _write_nan(output: jax.Array, spans: Spans) -> jax.Array:
-    """Only if a row is bad, because a select over the output costs up to 7% of the attention."""
-    assert spans.nan_tokens is not None
+    """Write in place: a select over the output costs up to 7% of the attention, and a condition
+    makes the host wait. The indices of good tokens lie past the row's end, and are dropped.
 
-    def marked(output: jax.Array) -> jax.Array:
-        return jnp.where(spans.is_nan_token(output.shape[1])[..., None, None], jnp.nan, output)
-
-    return _redo_if(spans.nan_tokens.any(), marked, output)
+    They are distinct, so that --xla_gpu_deterministic_ops leaves the scatter alone.
+    """
+    batch, length = output.shape[:2]
+    tokens = jnp.arange(length)[None] + jnp.where(spans.is_nan_token(length), 0, length)
+    at = jnp.arange(batch)[:, None], tokens
+    return output.at[at].set(jnp.nan, mode="drop", unique_indices=True)
 
 
 def _guard_offsets(call: KernelCall, inputs: Inputs) -> Inputs:
