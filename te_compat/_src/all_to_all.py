@@ -153,16 +153,19 @@ def shard_tokens(operands: Operands, parallel: ContextParallel) -> Operands:
     if mesh is None or meshes.is_mapped_over(axis):
         return operands
     free = PartitionSpec.UNCONSTRAINED
-    sharding = NamedSharding(mesh, PartitionSpec(free, axis, free, free))
-    if not parallel._order.fits(operands.key.shape[1]):
-        return operands._replace(query=_constrained((operands.query,), sharding)[0])
-    query, key, value = _constrained(operands[:3], sharding)
+    dealt_out = NamedSharding(mesh, PartitionSpec(free, axis, free, free))
+    # Left free, the heads' gradients could lie on part of the axis, for which JAX has no name.
+    whole = NamedSharding(mesh, PartitionSpec(free, None, None, free))
+    of_keys = dealt_out if parallel._order.fits(operands.key.shape[1]) else whole
+    query, key, value = _constrained(operands[:3], (dealt_out, of_keys, of_keys))
     return operands._replace(query=query, key=key, value=value)
 
 
 @partial(jax.jit, static_argnums=1)  # Axes can be left free only under jit.
-def _constrained(arrays: tuple[jax.Array, ...], sharding: NamedSharding) -> tuple[jax.Array, ...]:
-    return jax.lax.with_sharding_constraint(arrays, sharding)
+def _constrained(
+    arrays: tuple[jax.Array, ...], shardings: tuple[NamedSharding, ...]
+) -> tuple[jax.Array, ...]:
+    return jax.lax.with_sharding_constraint(arrays, shardings)
 
 
 def _padded(array: Array, axis: int, size: int) -> Array:

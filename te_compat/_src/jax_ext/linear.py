@@ -11,7 +11,8 @@ Move = Callable[..., jax.Array]
 
 
 def with_transpose(function: Move, transpose: Move) -> Move:
-    """Both take an array, and then any further arrays that say where its entries go.
+    """Both take an array, and then any further arrays that say where its entries go. The shape
+    stays the same.
 
     The cotangent of an unused result stays a symbolic zero, so earlier rules can skip their work.
     """
@@ -21,9 +22,9 @@ def with_transpose(function: Move, transpose: Move) -> Move:
         array, *places = (primal.value for primal in primals)
         return moved(array, *places), places
 
-    def backward(places: list[jax.Array], cotangent: Any) -> tuple[jax.Array | None, ...]:
+    def backward(places: list[jax.Array], cotangent: Any) -> tuple[Any, ...]:
         is_zero = isinstance(cotangent, jax.custom_derivatives.SymbolicZero)
-        return None if is_zero else transpose(cotangent, *places), *[None] * len(places)
+        return cotangent if is_zero else transpose(cotangent, *places), *[None] * len(places)
 
     moved.defvjp(forward, backward, symbolic_zeros=True)
     return moved

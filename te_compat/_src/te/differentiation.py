@@ -111,15 +111,17 @@ def _lse_forward(call: KernelCall, *primals: Any) -> tuple[jax.Array, tuple[Inpu
 @standard_flags()
 def _lse_backward(
     call: KernelCall, residuals: tuple[Inputs, Outputs], cotangent: Any
-) -> tuple[Inputs | None, None]:
+) -> tuple[Inputs, None]:
     """One more backward pass, unless the log-sum-exp is unused.
 
     A logit's gradient is its weight times the cotangent. The kernel computes the weight times
     ``d_output . (value - output)``, which is the same with these stand-ins.
     """
-    if isinstance(cotangent, jax.custom_derivatives.SymbolicZero):
-        return None, None
     inputs, outputs = residuals
+    if isinstance(cotangent, jax.custom_derivatives.SymbolicZero):
+        # JAX 0.6 wants the same tree each time that a rule runs. XLA drops these.
+        floats = Inputs(inputs.query, inputs.key, inputs.value, inputs.bias, inputs.sinks)
+        return jax.tree.map(jnp.zeros_like, floats), None
     first = jnp.zeros_like(outputs.output).at[..., 0].set(1)
     stand_ins = BackwardInputs(
         *meshes.vary_together(
