@@ -21,9 +21,13 @@ def _in_a_stream(call, repeats):
     """The clock starts with a call already queued, so the device waits for no first launch."""
     for _ in range(repeats // 4 + 1):
         lead = call()
-    start = time.perf_counter()
     last = call()
-    if not all(array.is_ready() for array in jax.tree.leaves(lead)):  # Else the host sets the pace.
+    if all(array.is_ready() for array in jax.tree.leaves(lead)):
+        # The host sets the pace, or each call waits for the one before it.
+        jax.block_until_ready(last)
+        start = time.perf_counter()
+        last = call()
+    else:
         jax.block_until_ready(lead)
         start = time.perf_counter()
     for _ in range(repeats):
