@@ -10,6 +10,7 @@ import pytest
 from te_compat import ArgumentError, SegmentError, fused_attention, segment_descriptor
 from te_compat._src import reference
 from te_compat._src.descriptor import _Descriptor
+from te_compat._src.te import shard
 from tests import cases, checks, raw_te
 from tests.checks import Shape
 from tests.environment import current
@@ -64,6 +65,20 @@ def test_bad_row_raises_or_is_marked_and_spares_the_other(implementation, case, 
     got = traced(implementation)(ids)
     assert marked_tokens(got) == [[row, token] for token in may_be_real(case)]
     checks.assert_right(got, *right_for(numbered), rows=[1 - row])
+
+
+@pytest.mark.te
+@pytest.mark.thorough
+def test_a_large_output_is_marked_like_a_small_one(monkeypatch):
+    monkeypatch.setattr(shard, "_SMALL_OUTPUT", 0)
+    options = dict(max_segments_per_seq=2, is_causal=True)
+    good, bad = [1, 1, 1, 2, 2, 2, 0, 0], [1, 1, 2, 2, 3, 3, 0, 0]
+    ids = np.int32([good, good])
+    run = checks.prepared("te", OPERANDS, ids, D_OUTPUT, **options)
+    checks.assert_right(run(OPERANDS, ids, D_OUTPUT), *right_for(ids))
+    got = run(OPERANDS, np.int32([good, bad]), D_OUTPUT)
+    assert marked_tokens(got) == [[1, token] for token in range(6)]
+    checks.assert_right(got, *right_for(ids), rows=[0])
 
 
 def test_a_batch_of_padding_gives_zero(implementation):

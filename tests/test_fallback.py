@@ -97,7 +97,7 @@ def test_without_a_backward_kernel_only_a_gradient_leaves_the_kernel(around):
     arguments, want = (operands, IDS, d_output), checks.expected(operands, d_output, IDS, **options)
     forward = checks.compiled("te", checks.both_passes(attend, False), *arguments, backward=False)
     checks.assert_right(forward(*arguments), *want)
-    with pytest.warns(FallbackWarning, match="backward; it said: no training"):
+    with pytest.warns(FallbackWarning, match=r"(?s)backward; it said: .*no training"):
         both = checks.compiled("xla", checks.both_passes(attend), *arguments)
     checks.assert_right(both(*arguments), *want)
 

@@ -18,6 +18,8 @@ from te_compat._src.te.known_faults import OVERFLOWS
 from te_compat.errors import UnsupportedError
 
 _Result = TypeVar("_Result")
+_SMALL_OUTPUT = 2**24
+"""Up to this many elements, a scatter that drops every index is quicker than a condition."""
 
 
 def labels(call: KernelCall, inputs: Inputs) -> tuple[Any, Any]:
@@ -171,15 +173,22 @@ def _run(call: KernelCall, inputs: Inputs, kernel: Callable[[Inputs], _Result]) 
 
 
 def _write_nan(output: jax.Array, spans: Spans) -> jax.Array:
-    """Write in place: a select over the output costs up to 7% of the attention, and a condition
-    makes the host wait. The indices of good tokens lie past the row's end, and are dropped.
+    """Write in place, because a select over the output costs up to 7% of the attention.
 
-    They are distinct, so that --xla_gpu_deterministic_ops leaves the scatter alone.
+    The indices of good tokens lie past the row's end, and are dropped. They are distinct, so that
+    --xla_gpu_deterministic_ops leaves the scatter alone.
     """
     batch, length = output.shape[:2]
-    tokens = jnp.arange(length)[None] + jnp.where(spans.is_nan_token(length), 0, length)
-    at = jnp.arange(batch)[:, None], tokens
-    return output.at[at].set(jnp.nan, mode="drop", unique_indices=True)
+    is_nan = spans.is_nan_token(length)
+
+    def write(output: jax.Array) -> jax.Array:
+        at = jnp.arange(batch)[:, None], jnp.arange(length)[None] + jnp.where(is_nan, 0, length)
+        return output.at[at].set(jnp.nan, mode="drop", unique_indices=True)
+
+    if output.size <= _SMALL_OUTPUT:
+        return write(output)
+    assert spans.nan_tokens is not None
+    return jax.lax.cond(spans.nan_tokens.any(), write, lambda output: output, output)
 
 
 def _guard_offsets(call: KernelCall, inputs: Inputs) -> Inputs:
