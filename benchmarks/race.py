@@ -122,13 +122,13 @@ def _excused(result, error, shape, name):
 def measure(shape, rounds):
     operands, d_output = workloads.draw(shape)
     packed = reference.compute(shape, operands, d_output)
-    calls, first = {}, {}
+    calls = {}
     # The hungriest first, so that the others fit in the memory that it leaves behind.
     for key in sorted(_ready, key=lambda key: -_ready[key][0].scratch_bytes):
         result, program, segments = _ready[key]
         if result.excuse:
             continue
-        (name, backward), call = key, partial(program, operands, segments)
+        name, call = key[0], partial(program, operands, segments)
         right = packed
         if not CONTENDERS[name].packed:
             right = reference.compute(shape._replace(documents=1), operands, d_output)
@@ -143,15 +143,16 @@ def measure(shape, rounds):
                 raise
             _excused(result, error, shape, name)
             continue
-        if right is packed and result.error <= reference.TOLERANCE:
-            # The queries outside the sample are held against another contender's.
-            others = reference.difference(results, first.setdefault(backward, results))
-            result.error = max(result.error, float(others))
-        if result.error <= reference.TOLERANCE:
-            calls[key] = partial(call, d_output)
-        else:
+        calls[key] = partial(call, d_output)
+    for (name, backward), call in list(calls.items()):
+        result, ours = _ready[name, backward][0], calls.get(("te_compat", backward), call)
+        if CONTENDERS[name].packed and result.error <= reference.TOLERANCE:
+            # The queries outside the sample are held against te_compat's.
+            result.error = max(result.error, float(reference.difference(call(), ours())))
+        if not result.error <= reference.TOLERANCE:
             assert name != "te_compat", f"{shape}: off by {result.error:.0%}"
             result.excuse = f"WRONG by {result.error:.0%}"
+            del calls[name, backward]
     for backward in dict.fromkeys(backward for _, backward in _ready):
         alike = {key: calls[key] for key in _ready if key in calls and key[1] == backward}
         for key, times in timing.in_turns(alike, rounds).items():
