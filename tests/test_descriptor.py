@@ -172,9 +172,19 @@ def unpacked(operands, descriptor, _):
 TOO_MANY = np.int32([[1] * 8, [1, 1, 2, 2, 3, 3, 0, 0]])
 
 
+@pytest.fixture
+def _forget_failed_programs():
+    """JAX keeps a device's last error for the next ``effects_barrier``."""
+    from jax._src.dispatch import runtime_tokens
+
+    yield
+    runtime_tokens.clear()
+
+
 @pytest.mark.te
 @needs.descriptor
 @raw_te.uses_own_axis_names
+@pytest.mark.usefixtures("_forget_failed_programs")
 @pytest.mark.parametrize(
     "route",
     [pytest.param(raw_te.fused_attn, marks=pytest.mark.smoke), raw_te.flax_layer, unpacked],
@@ -194,6 +204,7 @@ def test_a_traced_bad_row_raises_in_te_at_run_time(route, monkeypatch):
 @pytest.mark.te
 @pytest.mark.modelled
 @needs.descriptor
+@pytest.mark.usefixtures("_forget_failed_programs")
 @pytest.mark.parametrize("how", ["jit", "shard_map", "vmap"])
 def test_on_a_mesh_it_raises_too(how):
     """Every device must raise, or the others would wait in the sum for ever."""
@@ -210,7 +221,7 @@ def test_on_a_mesh_it_raises_too(how):
     run = jax.jit(attend if how == "shard_map" else lambda *xs: attend(*xs).sum())
     cause = f"row {0 if how == 'shard_map' else 1}: 3 documents"
     context = contextlib.nullcontext() if how == "shard_map" else legacy_context(mesh)
-    with context, raw_te.guard(dp_resource="x"):
+    with context, raw_te.guard(dp_resource=None if how == "shard_map" else "x"):
         with pytest.raises(Exception, match=cause):
             np.asarray(run(*arrays))
         assert np.isfinite(checks.as_float(run(arrays[0], arrays[1] * 0 + 1))).all()
