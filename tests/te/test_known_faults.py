@@ -187,6 +187,15 @@ def test_low_logits_over_192_unmasked_keys(extras):
     checks.assert_right({name: got[name] for name in got.keys() - {"query", "key"}}, want)
 
 
+@pytest.mark.nvidia
+@pytest.mark.thorough
+def test_a_bias_over_ragged_rows_is_padded(caplog):
+    """On the real kernel, the trial of such a call fails if the rows are left as they are."""
+    with caplog.at_level("DEBUG", "te_compat"):
+        check(Shape(2, 73, 201, heads=2, qk_dim=16, extras={"bias": (1, 2, 73, 201)}), None)
+    assert "rows padded to a multiple of 128" in caplog.text
+
+
 @pytest.mark.gpu
 def test_packed_heads_of_72_take_linear_memory():
     x = jax.ShapeDtypeStruct((4, 2048, 16, 72), jnp.bfloat16)
