@@ -29,7 +29,7 @@ class Feature(NamedTuple):
 
 FEATURES = (
     Feature("packed causal", "packed", Shape(), CAUSAL),
-    Feature("packed, no mask, fp16", "packed", Shape(dtype="float16"), dict(scale=-0.2)),
+    Feature("packed, no mask, fp16", "packed", Shape(dtype="float16"), dict(scale=0.2)),
     Feature("packed GQA", "packed", Shape(kv_heads=2), CAUSAL),
     Feature("packed MQA, size 128", "packed", Shape(kv_heads=1, qk_dim=128), CAUSAL),
     Feature("unequal head sizes", "packed", Shape(qk_dim=192, v_dim=128), CAUSAL),
@@ -59,7 +59,7 @@ FEATURES = (
     Feature("unpacked window", "", Shape(), dict(is_causal=True, local_window_size=7)),
     Feature("unpacked two-sided", "", Shape(), dict(local_window_size=7)),
     Feature("unpacked sinks", "", Shape(extras={"sinks": (4,)}), CAUSAL),
-    Feature("bias", "", Shape(q_length=128, extras={"bias": (128, 128)}), dict(CAUSAL, scale=-0.1)),
+    Feature("bias", "", Shape(q_length=128, extras={"bias": (128, 128)}), dict(CAUSAL, scale=0.1)),
     Feature(
         "window with bias",
         "",

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from te_compat import UnsupportedError, fused_attention, testing
+from te_compat._src.te import bindings
 from tests import checks, gaps
 from tests.checks import Shape
 from tests.environment import current
@@ -187,13 +188,18 @@ def test_low_logits_over_192_unmasked_keys(extras):
     checks.assert_right({name: got[name] for name in got.keys() - {"query", "key"}}, want)
 
 
-@pytest.mark.nvidia
 @pytest.mark.thorough
-def test_a_bias_over_ragged_rows_is_padded(caplog):
-    """On the real kernel, the trial of such a call fails if the rows are left as they are."""
-    with caplog.at_level("DEBUG", "te_compat"):
-        check(Shape(2, 73, 201, heads=2, qk_dim=16, extras={"bias": (1, 2, 73, 201)}), None)
-    assert "rows padded to a multiple of 128" in caplog.text
+def test_the_kernel_never_gets_a_negative_scale(monkeypatch, fresh_plans):
+    """With a bias over ragged rows, the real kernel would give the keys NaN gradients."""
+    forward, scales = bindings.forward, []
+
+    def spy(call, inputs):
+        scales.append(call.options.scale)
+        return forward(call, inputs)
+
+    monkeypatch.setattr(bindings, "forward", spy)
+    check(Shape(2, 73, 201, heads=2, qk_dim=16, extras={"bias": (73, 201)}), None, scale=-0.2)
+    assert min(scales) > 0
 
 
 @pytest.mark.gpu

@@ -166,18 +166,6 @@ KNOWN_FAULTS = (
         link="https://github.com/NVIDIA/cudnn-frontend/issues/160",
     ),
     KnownFault(
-        feature="the backward pass with a bias and no mask, if neither length is a multiple of 64",
-        effect="the keys' gradients can be NaN",
-        affects=lambda call: (
-            _is_unmasked_backward(call)
-            and call.has_bias
-            and not call.causal
-            and call.q_length % 64 > 0
-            and call.kv_length % 64 > 0
-        ),
-        suggestion="Pad the rows to a multiple of 128",
-    ),
-    KnownFault(
         feature="the packed backward pass, unless the head size is a multiple of 16",
         effect="its scratch memory grows with the square of the length",
         affects=lambda call: (

@@ -14,13 +14,13 @@ from te_compat._src.te.polyfills import (
     merged_sinks,
     padded_rows,
     padding_mask,
+    positive_scale,
     repeated_keys,
     spare_keys,
-    zero_scale,
 )
 
 POLYFILLS = (
-    zero_scale.POLYFILL,
+    positive_scale.POLYFILL,
     chunked_order.POLYFILL,
     document_per_row.POLYFILL,
     mask_as_bias.POLYFILL,

@@ -1,7 +1,5 @@
 """The small call that stands for all calls which run the same kernel code."""
 
-import math
-
 from te_compat._src.call import Options
 from te_compat._src.te.context import steps
 from te_compat._src.te.kernel_call import KernelCall
@@ -31,7 +29,7 @@ def _kind_of(call: KernelCall) -> KernelCall:
             left=options.left and 37,
             right=options.right and 21,
             bottom_right=options.bottom_right,
-            scale=math.copysign(call.qk_dim**-0.5, options.scale),
+            scale=call.qk_dim**-0.5,
             # Only the backward pass can show which weights were dropped.
             dropout_rate=0.25 if options.dropout_rate and call.backward else 0.0,
             checkpoint_name="trial",

@@ -1,4 +1,7 @@
-"""A scale of 0 moves into the query, because the kernel divides a bias's gradient by the scale."""
+"""The sign of a scale that is not positive moves into the query, which is exact.
+
+With a bias, the kernel gives NaN gradients for a scale of 0, and for a negative one in ragged rows.
+"""
 
 from te_compat._src.call import Operands, Results
 from te_compat._src.segments.spans import Spans
@@ -7,11 +10,12 @@ from te_compat._src.te.polyfills.base import Attend, Polyfill
 
 
 def _simplify(call: KernelCall) -> KernelCall | None:
-    return call.with_options(scale=1.0) if call.options.scale == 0 else None
+    return None if call.options.scale > 0 else call.with_options(scale=-call.options.scale or 1.0)
 
 
 def _run(call: KernelCall, attend: Attend, operands: Operands, spans: Spans | None) -> Results:
-    return attend(operands._replace(query=operands.query * 0), spans)
+    sign = -1 if call.options.scale else 0
+    return attend(operands._replace(query=operands.query * sign), spans)
 
 
 POLYFILL = Polyfill("the scale moved into the query", 0, _simplify, _run)
