@@ -179,10 +179,10 @@ def _write_nan(output: jax.Array, spans: Spans) -> jax.Array:
     --xla_gpu_deterministic_ops leaves the scatter alone.
     """
     batch, length = output.shape[:2]
-    is_nan = spans.is_nan_token(length)
 
     def write(output: jax.Array) -> jax.Array:
-        at = jnp.arange(batch)[:, None], jnp.arange(length)[None] + jnp.where(is_nan, 0, length)
+        tokens = jnp.arange(length)[None] + jnp.where(spans.is_nan_token(length), 0, length)
+        at = jnp.arange(batch)[:, None], tokens
         return output.at[at].set(jnp.nan, mode="drop", unique_indices=True)
 
     if output.size <= _SMALL_OUTPUT:
