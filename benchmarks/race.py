@@ -145,7 +145,7 @@ def measure(shape, rounds):
             continue
         calls[key] = partial(call, d_output)
     for (name, backward), call in list(calls.items()):
-        result, ours = _ready[name, backward][0], calls.get(("te_compat", backward), call)
+        result, ours = _ready[name, backward][0], calls["te_compat", backward]
         if CONTENDERS[name].packed and result.error <= reference.TOLERANCE:
             # The queries outside the sample are held against te_compat's.
             result.error = max(result.error, float(reference.difference(call(), ours())))
