@@ -189,7 +189,16 @@ def test_low_logits_over_192_unmasked_keys(extras):
 
 
 @pytest.mark.thorough
-def test_the_kernel_never_gets_a_negative_scale(monkeypatch, fresh_plans):
+@pytest.mark.parametrize(
+    ("shape", "ids", "options"),
+    [
+        (Shape(2, 73, 201, heads=2, qk_dim=16, extras={"bias": (73, 201)}), None, {}),
+        (Shape(q_length=128, extras={"bias": (128, 128)}), None, dict(is_causal=True)),
+        (Shape(2, 24, heads=2, dtype="float16"), IDS, {}),
+    ],
+    ids=["ragged bias", "causal bias", "packed fp16"],
+)
+def test_the_kernel_never_gets_a_negative_scale(monkeypatch, fresh_plans, shape, ids, options):
     """With a bias over ragged rows, the real kernel would give the keys NaN gradients."""
     forward, scales = bindings.forward, []
 
@@ -198,7 +207,7 @@ def test_the_kernel_never_gets_a_negative_scale(monkeypatch, fresh_plans):
         return forward(call, inputs)
 
     monkeypatch.setattr(bindings, "forward", spy)
-    check(Shape(2, 73, 201, heads=2, qk_dim=16, extras={"bias": (73, 201)}), None, scale=-0.2)
+    check(shape, ids, scale=-0.2, **options)
     assert min(scales) > 0
 
 
