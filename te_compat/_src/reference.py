@@ -82,7 +82,7 @@ def statistics(
     given = _in_float32(operands)
     logits = _logits(given, scale, soft_cap)[0].astype(np.float64) + given.get("bias", 0)
     logits = np.where(_for_each_head(visible), logits, -np.inf)
-    lse = np.logaddexp.reduce(logits, axis=3).swapaxes(1, 2)
+    lse = np.logaddexp.reduce(logits.swapaxes(1, 2), axis=3)
     lse = np.where(lse == -np.inf, lse, np.logaddexp(lse, given.get("sinks", -np.inf)))
     return lse, logits.max(axis=(0, 2, 3))
 
