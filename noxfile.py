@@ -102,7 +102,7 @@ def matrix(session):
     """Every session that needs no GPU, and a check that docs/support.md is current."""
     environments.forget_compiled_programs()  # They would pile up as the code changes.
     prepare(BY_VERSION)
-    not_newest = environments.upgrade_newest()
+    not_newest = environments.upgrade((*STACKS, JAX_0_11, LINT))  # As a new checkout has them.
     whole = [version for version in reversed(BY_VERSION) if version not in coverage.REPRESENTED_BY]
     # The long sessions come first, so that no CPU idles at the end. They also fill the cache.
     names = [
@@ -198,7 +198,7 @@ def te(session, release):
 def newest(session, release):
     """The release's smoke tests on the newest JAX."""
     # In the matrix, other sessions are using the environment, and it has been upgraded already.
-    if "MATRIX_SESSION" not in os.environ and (not_newest := environments.upgrade_newest()):
+    if "MATRIX_SESSION" not in os.environ and (not_newest := environments.upgrade([NEWEST])):
         session.warn(not_newest)
     pytest(session, NEWEST, f"--te={release}", "-m", "te and smoke", *session.posargs)
 

@@ -12,6 +12,7 @@ from matrix import ROOT
 from te_compat._src.testing.fetch import fetch
 from te_compat._src.testing.releases import NEWEST
 
+PROJECT = ROOT / "pyproject.toml"
 CACHE = ROOT / ".nox" / "shared"
 WHEELS = CACHE / "wheels"
 # TransformerEngine's Python imports pydantic. The decoder example needs tqdm, and flax brings its
@@ -26,16 +27,19 @@ def _uv(*arguments, **options):
     return subprocess.run([uv, "--quiet", *arguments], check=True, **options)
 
 
-def python_for(stack):
-    """The Python of the stack's environment, which is made or brought in line with the project."""
-    folder, project = CACHE / stack.name, ROOT / "pyproject.toml"
+def python_for(stack, *, upgrade=False):
+    """The Python of the stack's environment, which is made or brought in line with the project.
+
+    With `upgrade` it gets the versions that a new environment would get.
+    """
+    folder = CACHE / stack.name
     python, stamp = folder / "bin" / "python", folder / ".recipe"
     requirements = *stack.requirements, *_FOR_TESTS
-    recipe = f"{requirements}\n{project.read_text()}"
-    if not (stamp.exists() and stamp.read_text() == recipe):
+    recipe = f"{requirements}\n{PROJECT.read_text()}"
+    if upgrade or not (stamp.exists() and stamp.read_text() == recipe):
         if not python.exists():
             _uv("venv", "--clear", "--python", sys.executable, folder)
-        _uv("pip", "install", "--python", python, "-r", project, *requirements)
+        _uv("pip", "install", "--upgrade", "--python", python, "-r", PROJECT, *requirements)
         stamp.write_text(recipe)
     return python
 
@@ -53,13 +57,13 @@ def xla_flags(stack):
     return flag
 
 
-def upgrade_newest():
-    """Upgrade the newest stack. If its JAX is still not the newest, returns a sentence on that."""
+def upgrade(stacks):
+    """Upgrade the stacks. If the newest one's JAX is not the newest, returns a sentence on that."""
     python = python_for(NEWEST)
     resolve = "pip", "compile", "-", "--no-deps", "--no-header", "--no-annotate"
     try:
-        upgrades = "--upgrade-package=jax", "--upgrade-package=jaxlib", "--upgrade-package=flax"
-        _uv("pip", "install", "--python", python, *upgrades, *NEWEST.requirements)
+        for stack in stacks:
+            python_for(stack, upgrade=True)
         # No release of JAX is too new for this Python version.
         newest = _output_of_uv(*resolve, "--python-version=3.99", input="jax").strip()
     except subprocess.CalledProcessError:
