@@ -136,6 +136,23 @@ def test_our_descriptor_gives_what_its_ids_give(implementation):
     checks.assert_right(eager(implementation, described, **options), *want)
 
 
+@pytest.mark.parametrize("sides", [1, 2])
+def test_a_hole_that_the_positions_skip_is_a_bad_row_and_no_reordering(sides):
+    operands, _ = checks.Shape(batch=2, q_length=8).draw()
+    ids = np.int32([[1, 1, 0, 1, 1, 2, 2, 2], [1, 1, 1, 1, 1, 2, 2, 2]])
+    positions = np.int32([[0, 1, 0, 2, 3, 0, 1, 2], [0, 1, 2, 3, 4, 0, 1, 2]])
+
+    def attend(ids, positions):
+        both = ids[0], ids[-1]
+        descriptor = _Descriptor(*[(np.zeros(0),) * 2] * 2, both, (positions,) * 2)
+        return checks.attention("xla")(operands, descriptor)
+
+    with pytest.raises(SegmentError, match="row 0: padding inside a document"):
+        attend([ids] * sides, positions)
+    output = checks.as_float(jax.jit(attend)([ids] * sides, positions))
+    assert np.isnan(output[0]).all() and np.isfinite(output[1]).all()
+
+
 @pytest.mark.parametrize("case", cases.BAD, ids=cases.named)
 def test_a_bad_row_is_marked_through_our_descriptor(implementation, case):
     @jax.jit
