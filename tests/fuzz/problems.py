@@ -60,6 +60,10 @@ def _settle_devices(s):
         s.mesh = None
     if s.mesh in ("shard_map", "partial shard_map"):
         s.strategy, s.max_logit = None, False
+    is_shared = s.sinks or (s.bias or "").startswith("1")
+    if s.mesh == "partial shard_map" and is_shared and "heads" in s.sharded:
+        # XLA cannot sum a sharded gradient over a mapped axis of size 1, even that of x * weights.
+        s.sharded = "batch and heads" if s.batch > 1 else "batch"
     chunks = s.ranks * (1 + (s.order in ("mirrored", "wide stripes")))
     s.keys_are_dealt_out = s.kv_length % chunks == 0
     if s.q_length % chunks or not (s.keys_are_dealt_out or s.strategy == "all_to_all"):
