@@ -193,6 +193,8 @@ MUTATIONS = (
              "jnp.isnan(outputs.output).any()", "False", "2.13.0", "nan_past_the_lengths"),
     Mutation("a mask's diagonal is its row's", "layers/dense_masks.py",
              "if bottom_right and right is not None", "if False", "2.13.0", "moves_no_diagonal"),
+    Mutation("mapped masks take one route", "layers/dense_masks.py",
+             "batching.max_over_examples(flags)", "flags.any()", "2.13.0", "different_routes"),
     Mutation("a scan is shown its explicit axes", "dispatch.py",
              "if axes and not call.context_parallel:", "if False:", "2.13.0", "scan_under_explicit_axes"),
 )

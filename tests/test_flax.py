@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import PartitionSpec
 
 from matrix import ROOT
 from te_compat import (
@@ -28,7 +29,7 @@ from tests import cases, checks, gaps, needs, raw_te
 from tests.checks import Shape
 from tests.context import make_mesh
 from tests.environment import current
-from tests.meshes import legacy_context, on_a_mesh
+from tests.meshes import legacy_context, on_a_mesh, shard_map
 
 SMALL = Shape(batch=2, q_length=8)
 OPERANDS, D_OUTPUT = SMALL.draw()
@@ -325,6 +326,31 @@ def test_a_large_traced_mask_is_honoured(monkeypatch, allowed, window, asked):
     monkeypatch.setattr(dense_masks, "_MOST_LOGITS", 0)
     got, want = masked("te", allowed, window, make(asked))
     checks.assert_right(got, *want)
+
+
+@pytest.mark.te
+@pytest.mark.modelled
+@pytest.mark.thorough
+@pytest.mark.parametrize("outside", ["vmap", "shard_map"])
+def test_mapped_masks_that_need_different_routes_work_on_shards(outside):
+    def attend(operands, hidden):
+        return make("te").apply({}, **operands, mask=hidden)
+
+    def on_shards(function, spec):
+        return shard_map(function, mesh=make_mesh(1), in_specs=spec, out_specs=spec)
+
+    if outside == "vmap":
+        mapped = jax.vmap(on_shards(attend, PartitionSpec("data")))
+    else:
+        mapped = on_shards(jax.vmap(attend), PartitionSpec(None, "data"))
+    allowed = np.stack([PADDING_AS_A_BLOCK, WITH_A_HOLE])[:, :, None]
+    operands, d_output = jax.tree.map(lambda x: jnp.stack([x, x]), (OPERANDS, D_OUTPUT))
+    got = jax.jit(checks.both_passes(mapped, checks.has_backward("te")))(
+        operands, ~allowed, d_output
+    )
+    for at, mask in enumerate(allowed):
+        want = checks.expected(OPERANDS, D_OUTPUT, ONES, mask=mask, is_causal=True)
+        checks.assert_right({name: array[at] for name, array in got.items()}, *want)
 
 
 @pytest.mark.te

@@ -14,7 +14,7 @@ import jax
 
 from te_compat._src.call import Call, Results
 from te_compat._src.dispatch import attend
-from te_compat._src.jax_ext import meshes
+from te_compat._src.jax_ext import batching, meshes
 from te_compat._src.segments import masks
 from te_compat._src.segments.arrays import Array, on_host
 from te_compat._src.segments.spans import RowLengths
@@ -59,7 +59,7 @@ def attend_masked(read: Callable[..., Call], allowed: Array, bottom_right: bool)
 
         ids, bad = meshes.with_auto_axes(find, (allowed, ends), like=((0, 0), 0))
         changes = {"max_segments_per_seq": limit, "local_window_size": (left, right), "pad_id": 0}
-        return _either(bad.any(), otherwise, lambda: attend(read(ids, **changes)))
+        return _either(bad, otherwise, lambda: attend(read(ids, **changes)))
 
     if on_host(allowed) or _logits(plain) <= _MOST_LOGITS * kernel.devices:
         return by_documents(left, lambda: attend(masked))
@@ -91,9 +91,7 @@ def _logits(call: Call) -> int:
     return math.prod(call.operands.query.shape[:3]) * call.operands.key.shape[1]
 
 
-def _either(
-    test: Array, if_true: Callable[[], Results], if_false: Callable[[], Results]
-) -> Results:
-    if not isinstance(test, jax.Array):
-        return if_true() if test else if_false()
-    return jax.lax.cond(test, if_true, if_false)
+def _either(flags: Array, if_any: Callable[[], Results], if_none: Callable[[], Results]) -> Results:
+    if not isinstance(flags, jax.Array):
+        return if_any() if flags.any() else if_none()
+    return jax.lax.cond(batching.max_over_examples(flags), if_any, if_none)

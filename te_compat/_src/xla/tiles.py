@@ -5,14 +5,14 @@ keys. A block of queries visits only the key blocks that its ranges touch.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.custom_batching import custom_vmap
 
 from te_compat._src.call import Options
+from te_compat._src.jax_ext import batching
 from te_compat._src.xla.blocks import Blocks, key_blocks, on_a_cpu
 
 State = TypeVar("State")
@@ -103,11 +103,12 @@ def fold(
         kept = _dropout(blocks.seed, options.dropout_rate, i * count + j, logits)
         return step(state, Tile(j, key, value, visible, logits, bias, slope, kept))
 
+    rounds = batching.max_over_examples(touched)
     if on_a_cpu():
-        return lax.fori_loop(jnp.int32(0), _longest(touched), visit, state)
+        return lax.fori_loop(jnp.int32(0), rounds, visit, state)
     # On a GPU each round waits for the host. A first tile outside the loop saves one such wait, and
     # the passes that would write and read a state of zeros.
-    return lax.fori_loop(jnp.int32(1), _longest(touched), visit, visit(jnp.int32(0), state))
+    return lax.fori_loop(jnp.int32(1), rounds, visit, visit(jnp.int32(0), state))
 
 
 def _dropout(
@@ -123,14 +124,3 @@ def _dropout(
 
     kept = jax.vmap(jax.vmap(draw, (None, 0)))(jnp.arange(len(tiles)), tiles)
     return kept.astype(logits.dtype) / (1 - rate)
-
-
-@custom_vmap
-def _longest(counts: jax.Array) -> jax.Array:
-    return counts.max()
-
-
-@_longest.def_vmap
-def _longest_of_all(size: int, batched: Any, counts: jax.Array) -> tuple[jax.Array, bool]:
-    # With a trip count for each example, vmap would copy the loop's whole state at every step.
-    return _longest(counts), False
