@@ -94,7 +94,9 @@ class Program:
         ranks = s.ranks if s.strategy else 1 + (s.sharded == "tokens" and not is_mapped)
         rows = 2 if "batch" in s.sharded and s.batch > 1 and ranks <= 4 else 1
         divides = s.heads[is_mapped] % 2 == 0
-        heads = 2 if "heads" in s.sharded and divides and ranks * rows <= 4 else 1
+        # With uneven shards there is always such an axis. To the ids it is a spare one.
+        wants_heads = ("heads" in s.sharded and divides) or s.uneven
+        heads = 2 if wants_heads and ranks * rows <= 4 else 1
         devices = np.array(jax.devices()[: rows * ranks * heads]).reshape(rows, ranks, heads)
         if not hasattr(jax.sharding, "AxisType"):
             return Mesh(devices, ("b", "c", "h"))
@@ -116,7 +118,20 @@ class Program:
 
         return {name: jax.device_put(x, sharding(name, x)) for name, x in arrays.items()}
 
+    def _unevenly(self, arrays):
+        """Shard every axis that has more than one element, whatever its size."""
+
+        def constrained(name, array):
+            sizes = [self.mesh.size if size > 1 else 1 for size in array.shape]
+            sharding = NamedSharding(self.mesh, self._spec(name, sizes))
+            return jax.lax.with_sharding_constraint(array, sharding)
+
+        return {name: constrained(name, array) for name, array in arrays.items()}
+
     def _both_passes(self, floats, cotangents, others):
+        if self.s.uneven and self.mesh:
+            floats, cotangents = self._unevenly(floats), self._unevenly(cotangents)
+            others = self._unevenly(others) if self.s.traced else others
         attend = self._transformed(self._mapped(self._attend, floats, others, cotangents))
 
         def split(floats):

@@ -46,6 +46,7 @@ CHOICES = dict(
     order=("striped", "mirrored", "contiguous", "wide stripes"),
     other_route=(False, False, False, True),
     data=tuple(range(50)),
+    uneven=(False, True),
 )
 PLAINEST = {name: values[0] for name, values in CHOICES.items()}
 

@@ -17,6 +17,11 @@ MOST_DOCUMENTS = 3
 def settle(chosen):
     """All choices, with those made plain that the others leave no room for."""
     s = SimpleNamespace(**PLAINEST | chosen)
+    # Only inside a program can an axis be sharded that its devices do not divide.
+    s.uneven = s.uneven and s.mesh in ("auto", "in context") and s.transform != "eager"
+    if s.uneven:
+        s.batch -= s.batch == 4
+        s.q_length -= s.q_length > 1 and not s.strategy
     s.kv_length = s.kv_length or s.q_length
     s.is_cross = s.kv_length != s.q_length
     if s.implementation == "te":
