@@ -1,5 +1,7 @@
 """The row-wise operations that NumPy and JAX spell differently. Imports JAX only for JAX input."""
 
+import functools
+import operator
 import sys
 from typing import Any, TypeAlias
 
@@ -78,6 +80,15 @@ def following(array: Array) -> Array:
     return namespace(array).pad(array[:, 1:], ((0, 0), (0, 1)))
 
 
+def joined(*arrays: Array) -> Array:
+    """The rows end to end. Along sharded tokens, JAX 0.4 doubles the values of a concatenation."""
+    xp, width, start, parts = namespace(*arrays), sum(array.shape[1] for array in arrays), 0, []
+    for array in arrays:
+        parts.append(xp.pad(array, ((0, 0), (start, width - start - array.shape[1]))))
+        start += array.shape[1]
+    return functools.reduce(operator.or_, parts)
+
+
 def take(array: Array, index: Array) -> Array:
     """``array[row, index[row]]`` for each row, with the index clipped to the row."""
     xp = namespace(array, index)
@@ -93,7 +104,7 @@ def last_before(flags: Array) -> Array:
 def put(width: int, index: Array, values: Array, *, where: Array, fill: int = 0) -> Array:
     """Scatter `values` to `index` in new int32 rows of `width`, which are filled with `fill`.
 
-    No value may be below `fill`. An index past the row's end is dropped.
+    In a row, the indices under `where` must be distinct. One past the row's end is dropped.
     """
     xp = namespace(index, values, where)
     index = xp.where(where, xp.minimum(index, width), width)
@@ -104,9 +115,14 @@ def put(width: int, index: Array, values: Array, *, where: Array, fill: int = 0)
         return rows[:, :width]
     if index.shape[1:] == (1,):  # The partitioner of JAX 0.4 can fail on a scatter of one column.
         return xp.where(xp.arange(width, dtype=np.int32)[None] == index, values, np.int32(fill))
+
+    def scatter(at: Array, row: Array) -> Array:
+        # XLA splits a scatter that takes a maximum or a sum over the shards of its indices. Before
+        # JAX 0.12 it then scatters the filling of an uneven shard too. So this one overwrites.
+        # Even its dropped indices are distinct, or --xla_gpu_deterministic_ops would rewrite it
+        # into one that writes those into the next row.
+        at = xp.where(at < width, at, width + xp.arange(at.size, dtype=np.int32).reshape(at.shape))
+        return xp.full(width, fill, np.int32).at[at].set(row, mode="drop", unique_indices=True)
+
     # Under vmap the batch stays out of the scatter's indices, so a sharded batch stays sharded.
-    # The scatter uses max rather than set. With --xla_gpu_deterministic_ops, XLA rewrites a set
-    # scatter, and the rewritten one writes an index that should be dropped into the next row.
-    return sys.modules["jax"].vmap(
-        lambda at, row: xp.full(width, fill, np.int32).at[at].max(row, mode="drop")
-    )(index, values)
+    return sys.modules["jax"].vmap(scatter)(index, values)

@@ -160,7 +160,7 @@ def _from_extents(starts: Array, ends: Array, length: int, faults: list[Fault]) 
         "Pass the rows' true length, and count each row's tokens from its own start.",
     )
     bad = find_bad_rows([*faults, too_long])
-    ids = cummax(put(length, xp.maximum(starts, 0), columns(starts) + 1, where=ends > starts))
+    ids = cummax(put(length, starts, columns(starts) + 1, where=(ends > starts) & ~bad[:, None]))
     return _spoiled(xp.where(columns(ids) < ends[:, -1:], ids, 0), bad)
 
 

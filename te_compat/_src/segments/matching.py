@@ -5,7 +5,16 @@ from typing import NamedTuple
 import numpy as np
 
 from te_compat._src.segments import holes
-from te_compat._src.segments.arrays import Array, columns, cummax, namespace, previous, put, take
+from te_compat._src.segments.arrays import (
+    Array,
+    columns,
+    cummax,
+    joined,
+    namespace,
+    previous,
+    put,
+    take,
+)
 from te_compat._src.segments.bad_rows import Fault
 from te_compat._src.segments.ids import sort_keys
 from te_compat._src.segments.runs import Runs, slots_for
@@ -56,8 +65,8 @@ def match(q: Runs, kv: Runs, limit: int | None) -> Matching:
     kv_start, kv_length = kv.extents(kv_slots)
 
     q_keys, kv_keys = sort_keys(q.ids, kv.ids)
-    keys = xp.concatenate([take(q_keys, q_start), take(kv_keys, kv_start)], axis=1)
-    unused = xp.concatenate([q_length, kv_length], axis=1) == 0
+    keys = joined(take(q_keys, q_start), take(kv_keys, kv_start))
+    unused = joined(q_length, kv_length) == 0
     # The sort is stable, so a query slot lands just before the key slot that has its id.
     order = xp.lexsort((keys, unused), axis=1).astype(np.int32)
     keys, unused = take(keys, order), take(unused, order)

@@ -10,6 +10,7 @@ from te_compat._src.segments.arrays import (
     Array,
     columns,
     cumsum,
+    joined,
     namespace,
     on_host,
     previous,
@@ -104,15 +105,17 @@ def _marked_tokens(runs: Runs) -> Array:
 def _ranks(runs: list[Runs]) -> tuple[list[Array], list[Array]]:
     """For each side, every token's rank among the ids of all sides, and its distinct ids."""
     xp = namespace(*(side.number for side in runs))
-    keys = xp.concatenate(sort_keys(*(side.ids for side in runs)), axis=1)
-    real = xp.concatenate([side.ids.real for side in runs], axis=1)
+    keys = joined(*sort_keys(*(side.ids for side in runs)))
+    real = joined(*(side.ids.real for side in runs))
     order = xp.lexsort((keys, ~real), axis=1).astype(np.int32)
     keys, real = take(keys, order), take(real, order)
-    rank = cumsum((keys != previous(keys)) | (columns(keys) == 0))
-    width = keys.shape[1]
-    ranks = put(width, order, rank, where=real)
-    sides = xp.split(ranks, [runs[0].number.shape[1]], axis=1)[: len(runs)]
-    return sides, [put(width, side - 1, np.ones(1), where=side > 0).sum(axis=1) for side in sides]
+    is_new, q_length = (keys != previous(keys)) | (columns(keys) == 0), runs[0].number.shape[1]
+    ranks = put(keys.shape[1], order, cumsum(is_new), where=real)
+    # The sort is stable, so each id's queries stand together, and then its keys.
+    is_key = order >= q_length
+    is_first = real & (is_new | (is_key != previous(is_key)))
+    distinct = [(is_first & side).sum(axis=1) for side in (~is_key, is_key)[: len(runs)]]
+    return xp.split(ranks, [q_length], axis=1)[: len(runs)], distinct
 
 
 def _number_pairs(
