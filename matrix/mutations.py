@@ -197,6 +197,8 @@ MUTATIONS = (
              "if bottom_right and right is not None", "if False", "2.13.0", "moves_no_diagonal"),
     Mutation("mapped masks take one route", "layers/dense_masks.py",
              "batching.max_over_examples(flags)", "flags.any()", "2.13.0", "different_routes"),
+    Mutation("remat does not split the scan of xla", "xla/passes.py",
+             "results = attend(blocks, options)", "results = _forward(blocks, options)", "2.13.0", "remat_around_context"),
     Mutation("a scan is shown its explicit axes", "dispatch.py",
              "if axes and not call.context_parallel:", "if False:", "2.13.0", "scan_under_explicit_axes"),
 )

@@ -25,6 +25,11 @@ def test_a_draw_is_right(implementation, seed):
     assert verdict(draws.draw(seed, implementation=implementation, **fixed)) is None
 
 
+@needs.explicit_axes
+def test_remat_around_context_parallelism_under_explicit_axes():
+    assert verdict(dict(transform="remat", mesh="explicit", strategy="all_to_all")) is None
+
+
 def test_only_a_stated_limit_counts_as_a_refusal():
     masked = dict(entry="layer", mask="b1qk", traced=True, strategy="ring")
     assert verdict(masked) == REFUSED

@@ -37,11 +37,18 @@ class Stats(NamedTuple):
 @partial(jax.custom_vjp, nondiff_argnums=(1,))
 def attend(blocks: Blocks, options: Options) -> tuple[jax.Array, Stats]:
     """The output, ``biqgrd``, and the statistics."""
-    return _forward(blocks, options)[0]
+    return _forward(blocks, options)
+
+
+def _forward_and_save(blocks: Blocks, options: Options) -> tuple[tuple[jax.Array, Stats], Any]:
+    # Remat does not look inside `attend`. In JAX 0.6, a scan that it splits forgets its mesh.
+    results = attend(blocks, options)
+    results = jax.tree.map(lambda x: checkpoint_name(x, options.checkpoint_name), results)
+    return results, (blocks, *results)
 
 
 @standard_flags()
-def _forward(blocks: Blocks, options: Options) -> tuple[tuple[jax.Array, Stats], Any]:
+def _forward(blocks: Blocks, options: Options) -> tuple[jax.Array, Stats]:
     keys, wide, narrow = tiles.prepare_keys(blocks), blocks.accumulator, blocks.query.dtype
     size, lowest = blocks.value.shape[-1], jnp.finfo(wide).min
 
@@ -86,9 +93,7 @@ def _forward(blocks: Blocks, options: Options) -> tuple[tuple[jax.Array, Stats],
     zeros = _zeros(blocks.query[..., 0], wide)
     stats = Stats(None if blocks.bias is None else zeros, zeros, zeros, zeros)
     empty = jnp.repeat(zeros.astype(narrow)[..., None], size, axis=-1), stats
-    results, _ = lax.scan(step, empty, schedule(blocks))
-    results = jax.tree.map(lambda x: checkpoint_name(x, options.checkpoint_name), results)
-    return results, (blocks, *results)
+    return lax.scan(step, empty, schedule(blocks))[0]
 
 
 @standard_flags()
@@ -161,7 +166,7 @@ def _backward(options: Options, residuals: Any, cotangents: Any) -> tuple[Blocks
     return (nothing._replace(query=d_query, key=d_key, value=d_value, bias=d_bias, sinks=d_sinks),)
 
 
-attend.defvjp(_forward, _backward)
+attend.defvjp(_forward_and_save, _backward)
 
 
 def _less(array: jax.Array, shift: jax.Array | None) -> jax.Array:
