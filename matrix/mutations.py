@@ -196,7 +196,7 @@ MUTATIONS = (
     Mutation("a mask's diagonal is its row's", "layers/dense_masks.py",
              "if bottom_right and right is not None", "if False", "2.13.0", "moves_no_diagonal"),
     Mutation("mapped masks take one route", "layers/dense_masks.py",
-             "batching.max_over_examples(flags)", "flags.any()", "2.13.0", "different_routes"),
+             "control_flow.max_over_examples(flags)", "flags.any()", "2.13.0", "different_routes"),
     Mutation("remat does not split the scan of xla", "xla/passes.py",
              "results = attend(blocks, options)", "results = _forward(blocks, options)", "2.13.0", "remat_around_context"),
     Mutation("a scan is shown its explicit axes", "dispatch.py",

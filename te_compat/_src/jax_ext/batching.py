@@ -1,4 +1,4 @@
-"""Rules for ``vmap`` where JAX has none, or one that does not serve."""
+"""``vmap`` over a partitioned function that has no batching rule of its own."""
 
 from functools import partial
 from typing import Any
@@ -12,7 +12,7 @@ from te_compat._src.jax_ext.partitioning import In, MeshAxes, OnShard, Out, part
 
 
 def run(on_shard: OnShard[In, Out], arrays: In, *, rows_are_independent: bool) -> Out:
-    """Run a partitioned function under any sharding and any nesting of ``vmap``.
+    """Run the function under any sharding and any nesting of ``vmap``.
 
     A mapped axis is handled on the shard, so it can be sharded like the batch. If
     `rows_are_independent`, it is merged into the batch. Otherwise each example has its own call.
@@ -47,18 +47,3 @@ def _merged(function: Any, arrays: Any, ranks: MeshAxes) -> Any:
 
 def _one_by_one(function: Any, arrays: Any, ranks: MeshAxes) -> Any:
     return jax.lax.map(lambda example: function(example, ranks), arrays)
-
-
-@custom_vmap
-def max_over_examples(array: jax.Array) -> jax.Array:
-    """``array.max()``, and under ``vmap`` one value for all examples. Use it for control flow.
-
-    With a trip count for each example, ``vmap`` copies a loop's whole state at every step. With a
-    condition for each, it runs both branches, and inside a ``shard_map`` that fails to trace.
-    """
-    return array.max()
-
-
-@max_over_examples.def_vmap
-def _max_of_all(size: int, batched: Any, array: jax.Array) -> tuple[jax.Array, bool]:
-    return max_over_examples(array), False

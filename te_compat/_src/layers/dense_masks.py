@@ -14,7 +14,7 @@ import jax
 
 from te_compat._src.call import Call, Results
 from te_compat._src.dispatch import attend
-from te_compat._src.jax_ext import batching, meshes
+from te_compat._src.jax_ext import control_flow, meshes
 from te_compat._src.segments import masks
 from te_compat._src.segments.arrays import Array, on_host
 from te_compat._src.segments.spans import RowLengths
@@ -94,4 +94,4 @@ def _logits(call: Call) -> int:
 def _either(flags: Array, if_any: Callable[[], Results], if_none: Callable[[], Results]) -> Results:
     if not isinstance(flags, jax.Array):
         return if_any() if flags.any() else if_none()
-    return jax.lax.cond(batching.max_over_examples(flags), if_any, if_none)
+    return jax.lax.cond(control_flow.max_over_examples(flags), if_any, if_none)

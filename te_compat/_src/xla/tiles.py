@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from te_compat._src.call import Options
-from te_compat._src.jax_ext import batching
+from te_compat._src.jax_ext import control_flow
 from te_compat._src.xla.blocks import Blocks, key_blocks, on_a_cpu
 
 State = TypeVar("State")
@@ -103,7 +103,7 @@ def fold(
         kept = _dropout(blocks.seed, options.dropout_rate, i * count + j, logits)
         return step(state, Tile(j, key, value, visible, logits, bias, slope, kept))
 
-    rounds = batching.max_over_examples(touched)
+    rounds = control_flow.max_over_examples(touched)
     if on_a_cpu():
         return lax.fori_loop(jnp.int32(0), rounds, visit, state)
     # On a GPU each round waits for the host. A first tile outside the loop saves one such wait, and
