@@ -25,9 +25,9 @@ def spans(ids, _, sides, limit):
 
 
 def descriptor(ids, positions, sides, limit):
-    ids, positions = (
-        x if sides == 2 else x[0] for x in map(shifted, (ids, positions), [sides] * 2)
-    )
+    ids, positions = shifted(ids, sides), shifted(positions, sides)
+    if sides == 1:
+        (ids,), (positions,) = ids, positions
     found = segment_descriptor(ids, positions, max_segments_per_seq=limit)
     return found.segment_ids, found.segment_pos[0]
 

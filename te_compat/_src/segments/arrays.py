@@ -104,7 +104,7 @@ def last_before(flags: Array) -> Array:
 def put(width: int, index: Array, values: Array, *, where: Array, fill: int = 0) -> Array:
     """Scatter `values` to `index` in new int32 rows of `width`, which are filled with `fill`.
 
-    In a row, the indices under `where` must be distinct. One past the row's end is dropped.
+    In a row, the indices under `where` must be distinct. An index past the row's end is dropped.
     """
     xp = namespace(index, values, where)
     index = xp.where(where, xp.minimum(index, width), width)

@@ -15,33 +15,24 @@ from te_compat._src.segments.bad_rows import Fault
 from te_compat._src.segments.runs import Runs
 
 
-def in_order(runs: Runs, positions: Array) -> Array:
-    """The rows whose positions show that they were not reordered."""
-    positions = positions.astype(np.int32)
-    return _restart_or_count_on(runs, positions) | _skip_holes(runs, positions)
-
-
-def _first_position(runs: Runs, positions: Array) -> Array:
-    xp = namespace(runs.opens, positions)
-    return xp.where((runs.ids.real & (positions == 0)).any(axis=1), 0, 1)[:, None]
-
-
-def _restart_or_count_on(runs: Runs, positions: Array) -> Array:
-    """The rows whose positions restart with each run, or count straight along the row.
+def in_order(runs: Runs, positions: Array, *, with_holes: bool = True) -> Array:
+    """The rows whose positions restart with each run, count straight along the row, or skip holes.
 
     A reordered row that splits a document does neither: only one of the pieces starts at the
     first position, which is 0 or 1. The token in column 0 may continue a document from the row
     before, so it may start anywhere.
     """
     xp, real = namespace(runs.opens, positions), runs.ids.real
-    column, first = columns(positions), _first_position(runs, positions)
+    column, positions = columns(positions), positions.astype(np.int32)
+    first = xp.where((real & (positions == 0)).any(axis=1), 0, 1)[:, None]
     restarts = ~(runs.opens & (column > 0) & (positions != first)).any(axis=1)
     shift = positions - column
     straight = ~(real & (shift != take(shift, xp.argmax(real, axis=1)[:, None]))).any(axis=1)
-    return restarts | straight
+    plain = restarts | straight
+    return plain | _skip_holes(runs, positions, first) if with_holes else plain
 
 
-def _skip_holes(runs: Runs, positions: Array) -> Array:
+def _skip_holes(runs: Runs, positions: Array, first: Array) -> Array:
     """The rows whose positions count the real tokens of each document, with padding inside one.
 
     Reordering a short document gives that too. But then each piece is one token, or the second
@@ -49,7 +40,7 @@ def _skip_holes(runs: Runs, positions: Array) -> Array:
     """
     xp, real, before = namespace(runs.opens, positions), runs.ids.real, last_before(runs.ids.real)
     goes_on = real & (before >= 0) & (take(runs.ids.values, before) == runs.ids.values)
-    wanted = xp.where(goes_on, take(positions, before) + 1, _first_position(runs, positions))
+    wanted = xp.where(goes_on, take(positions, before) + 1, first)
     counts = ~(real & (before >= 0) & (positions != wanted)).any(axis=1)
     resumes = xp.maximum(xp.argmax(goes_on & runs.opens, axis=1), 1)
     return counts & (2 * real.shape[1] % resumes != 0) & (goes_on & ~runs.opens).any(axis=1)
@@ -62,9 +53,8 @@ def reordered(runs: Runs, positions: Array, repeats: Array) -> Fault:
     """
     # A hole makes a bad row too. Telling the two apart only chooses the message, and traced rows
     # get none, so they are spared that scan.
-    is_in_order = in_order if on_host(positions, repeats) else _restart_or_count_on
     return Fault(
-        repeats & ~is_in_order(runs, positions.astype(np.int32)),
+        repeats & ~in_order(runs, positions, with_holes=on_host(positions, repeats)),
         lambda _: "its positions show that it was reordered for context parallelism",
         "Pass context_parallel, or q, k, v and the ids in their original order.",
     )
