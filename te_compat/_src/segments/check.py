@@ -11,7 +11,7 @@ from te_compat._src.segments.arrays import on_host
 from te_compat._src.segments.bad_rows import find_bad_rows
 from te_compat._src.segments.ids import classify, read_sides
 from te_compat._src.segments.matching import match
-from te_compat._src.segments.runs import find_runs, slots_for
+from te_compat._src.segments.runs import find_runs
 from te_compat.errors import ArgumentTypeError
 
 
@@ -46,10 +46,7 @@ def check_segments(
             "outside jit; inside, fused_attention marks bad rows with NaN."
         )
     runs = [find_runs(ids) for ids in classify(sides, pad_id, for_jit=True)]
-    faults = []
-    for side in runs:
-        extents = side.extents(slots_for(side.count, side.number.shape[1], None))
-        faults += [holes.fault(side, *extents), *side.faults(limit)]
+    faults = [fault for side in runs for fault in (holes.fault(side), *side.faults(limit))]
     if len(runs) == 2:
         faults += match(runs[0], runs[1], limit).faults()
     if any(map(_look_like_positions, sides)):

@@ -10,11 +10,25 @@ from te_compat._src.segments.ids import Ids
 from te_compat._src.segments.runs import Runs
 
 
-def fault(runs: Runs, start: Array, length: Array) -> Fault:
-    """`start` and `length` are the runs' extents. Neighbours with one id have a hole between."""
+def fault(runs: Runs) -> Fault:
+    return _fault(runs, runs.opens & repeats_last_id(runs.ids))
+
+
+def fault_from_extents(runs: Runs, start: Array, length: Array) -> Fault:
+    """The same without a scan along the row: neighbouring runs with one id have a hole between."""
     ids = take(runs.ids.values, start)
+    return _fault(runs, (ids == previous(ids)) & (columns(ids) > 0) & (length > 0))
+
+
+def repeats_last_id(ids: Ids) -> Array:
+    """The real tokens that have the id of the last real token before them."""
+    before = last_before(ids.real)
+    return ids.real & (before >= 0) & (take(ids.values, before) == ids.values)
+
+
+def _fault(runs: Runs, follows_a_hole: Array) -> Fault:
     return Fault(
-        ((ids == previous(ids)) & (columns(ids) > 0) & (length > 0)).any(axis=1),
+        follows_a_hole.any(axis=1),
         lambda _: f"padding inside a document{runs.ids.side}",
         "Give that padding the document's id, and hide it with mask=real[:, None, None, :]. If "
         "these are two documents, give them different ids.",

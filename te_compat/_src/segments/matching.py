@@ -83,5 +83,8 @@ def match(q: Runs, kv: Runs, limit: int | None) -> Matching:
         partner,
         repeated=(equal & ~paired).any(axis=1),
         crossed=((partner >= 0) & (partner < cummax(partner))).any(axis=1),
-        holes=[holes.fault(q, q_start, q_length), holes.fault(kv, kv_start, kv_length)],
+        holes=[
+            holes.fault_from_extents(q, q_start, q_length),
+            holes.fault_from_extents(kv, kv_start, kv_length),
+        ],
     )

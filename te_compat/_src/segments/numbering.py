@@ -64,8 +64,7 @@ def renumber(
         counts = [xp.where(by_runs, *both) for both in zip(counts, distinct, strict=True)]
 
     for side, count in zip(runs, counts, strict=True):
-        slots = slots_for(side.count, side.number.shape[1], limit)
-        hole = holes.fault(side, *side.extents(slots))
+        hole = holes.fault(side)
         # Reordering puts a row's padding between the pieces of its documents.
         faults.append(hole._replace(rows=hole.rows & by_runs))
         faults += side._replace(count=count).faults(limit)

@@ -12,6 +12,7 @@ from te_compat._src.segments.arrays import (
     take,
 )
 from te_compat._src.segments.bad_rows import Fault
+from te_compat._src.segments.holes import repeats_last_id
 from te_compat._src.segments.runs import Runs
 
 
@@ -39,7 +40,7 @@ def _skip_holes(runs: Runs, positions: Array, first: Array) -> Array:
     starts after a whole number of chunks.
     """
     xp, real, before = namespace(runs.opens, positions), runs.ids.real, last_before(runs.ids.real)
-    goes_on = real & (before >= 0) & (take(runs.ids.values, before) == runs.ids.values)
+    goes_on = repeats_last_id(runs.ids)
     wanted = xp.where(goes_on, take(positions, before) + 1, first)
     counts = ~(real & (before >= 0) & (positions != wanted)).any(axis=1)
     resumes = xp.maximum(xp.argmax(goes_on & runs.opens, axis=1), 1)

@@ -54,7 +54,7 @@ class Segments(NamedTuple):
         if q is kv or same_sides:
             extents = q.extents(slots_for(q.count, q.number.shape[1], limit))
             spans = Spans(*extents, *extents)
-            faults.insert(0, holes.fault(q, *extents))
+            faults.insert(0, holes.fault_from_extents(q, *extents))
             if q is not kv:
                 faults.append(unequal_sides((q.ids.values, kv.ids.values)))
             if positions is not None:

@@ -68,10 +68,12 @@ class Spans(NamedTuple):
         if on_host(bad):  # A concrete bad row has already raised an error.
             return spans
         xp, column, length = namespace(bad), columns(real), real.shape[1]
-        first = materialized(xp.where(real, column, length).min(axis=1))
-        last = materialized(xp.where(real, column, -1).max(axis=1))
-        # A row without a real token is marked from end to end.
-        ends = xp.stack([first % length, last % length + 1], axis=1)
+        # One reduction counts the padding at both ends of a row, which saves two kernel launches.
+        is_end = xp.arange(2, dtype=np.int32)[None]
+        from_the_edge = xp.where(is_end[..., None], length - 1 - column[None], column[None])
+        padding = materialized(xp.where(real[:, None], from_the_edge, length).min(axis=2))
+        padding = padding % length  # A row without a real token is marked from end to end.
+        ends = xp.where(is_end, length - padding, padding)
         return spans._replace(nan_tokens=xp.where(bad[:, None], ends, 0))
 
     def cut_to(self, lengths: RowLengths) -> "Spans":
