@@ -8,6 +8,7 @@ import os
 import socket
 import subprocess
 import sys
+import time
 
 import jax
 import pytest
@@ -33,6 +34,15 @@ def variables(rank, count):
     return own | without | apart | {"CUDA_VISIBLE_DEVICES": gpus[0]}
 
 
+def wait_for_all_or_a_failure(workers):
+    deadline = time.monotonic() + _SECONDS
+    while time.monotonic() < deadline:
+        statuses = [worker.poll() for worker in workers]
+        if any(statuses) or None not in statuses:
+            return
+        time.sleep(0.5)
+
+
 @pytest.mark.parametrize("count", [2, 4])
 def test_every_rank_has_its_share_of_the_right_result(count, tmp_path, record_property):
     if lacking := gaps.gaps_of("te", "backward"):
@@ -53,8 +63,7 @@ def test_every_rank_has_its_share_of_the_right_result(count, tmp_path, record_pr
             stack.enter_context(worker)
             stack.callback(worker.kill)
             workers.append(worker)
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            all(worker.wait(_SECONDS) == 0 for worker in workers)
+        wait_for_all_or_a_failure(workers)
     said = [log.read_text() for log in logs]
     for name in CASES:
         assert all(f"right: {name}\n" in text for text in said), "\n".join(x[-3000:] for x in said)

@@ -3,7 +3,10 @@
 It prints the name of each case in which its own shards of the results match the oracle.
 """
 
+import faulthandler
+import os
 import sys
+import traceback
 
 import jax
 import numpy as np
@@ -71,4 +74,9 @@ def main(rank, count, port):
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    faulthandler.dump_traceback_later(60, repeat=True)  # If ranks hang, their logs show where.
+    try:
+        main(*map(int, sys.argv[1:]))
+    except Exception:
+        traceback.print_exc()
+        os._exit(1)  # At a normal exit JAX waits for the other ranks, which wait for this one.
