@@ -68,7 +68,7 @@ class Spans(NamedTuple):
         if on_host(bad):  # A concrete bad row has already raised an error.
             return spans
         xp, column, length = namespace(bad), columns(real), real.shape[1]
-        # One reduction counts the padding at both ends of a row, which saves two kernel launches.
+        # One reduction counts the padding at both ends of a row, which saves a kernel launch.
         is_end = xp.arange(2, dtype=np.int32)[None]
         from_the_edge = xp.where(is_end[..., None], length - 1 - column[None], column[None])
         padding = materialized(xp.where(real[:, None], from_the_edge, length).min(axis=2))
