@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from te_compat import UnsupportedError, fused_attention
+from te_compat import fused_attention
 from tests import checks
 from tests.checks import Shape
 
@@ -48,7 +48,7 @@ def test_the_batch_axis_may_be_left_out(implementation):
     compare(implementation, operands, d_output, dict(mask=MASK[0]))
 
 
-def test_forward_mode_is_refused_by_name(implementation):
+def test_forward_mode_raises(implementation):
     operands, _ = Shape(batch=1, q_length=8).draw()
 
     def jvp(operands):
@@ -56,7 +56,7 @@ def test_forward_mode_is_refused_by_name(implementation):
 
     if checks.has_backward(implementation):
         for run in jvp, jax.jit(jvp):
-            with pytest.raises(UnsupportedError, match=r"(?s)forward-mode.*jax\.grad"):
+            with pytest.raises(TypeError, match="forward-mode"):
                 run(jax.tree.map(jnp.asarray, operands))
 
 

@@ -18,6 +18,11 @@ PICKLES = base64.b64decode(
     "bZR0lFKUfZQojAdmZWF0dXJllGgajAVuZWVkc5RoG4wFZm91bmSUaBxoF2gddWJoDowNQXJndW1lbnRFcnJvcpSTlIwB"
     "YZSFlFKUaA6MEUFyZ3VtZW50VHlwZUVycm9ylJOUjAFilIWUUpRoDowNVEVDb21wYXRFcnJvcpSTlIwBY5SFlFKUZS4="
 )
+REFUSAL_OF_FORWARD_MODE = base64.b64decode(  # From version 0.2.0.
+    "gASVgAAAAAAAAACMI3RlX2NvbXBhdC5fc3JjLmpheF9leHQucmV2ZXJzZV9tb2RllIwRX0ZvcndhcmRNb2RlRXJyb3KU"
+    "k5QojAFmlIwBbpSMAWSUjAFtlHSUUpR9lCiMB2ZlYXR1cmWUaAOMBW5lZWRzlGgEjAVmb3VuZJRoBYwEbWVuZJRoBnVi"
+    "Lg=="
+)
 CHECKPOINT = base64.b64decode(
     "gaZwYXJhbXOBu19GdXNlZERvdFByb2R1Y3RBdHRlbnRpb25fMIGuc29mdG1heF9vZmZzZXTHIAGTlAEEAQGnZmxvYXQz"
     "MsQQAAAAAAAAgD8AAABAAABAQA=="
@@ -36,6 +41,12 @@ def test_pickles():
     assert vars(unsupported) == dict(feature="f", needs="n", found="d", mend="m")
     kinds = te_compat.ArgumentError, te_compat.ArgumentTypeError, te_compat.TECompatError
     assert [(type(error), str(error)) for error in others] == list(zip(kinds, "abc", strict=True))
+
+
+def test_a_pickled_refusal_of_forward_mode():
+    error = pickle.loads(REFUSAL_OF_FORWARD_MODE)
+    assert isinstance(error, te_compat.UnsupportedError)
+    assert vars(error) == dict(feature="f", needs="n", found="d", mend="m")
 
 
 def test_a_checkpoint_with_learned_sinks():

@@ -9,7 +9,6 @@ from functools import partial
 from te_compat._src import fallback, partial_shard_map
 from te_compat._src.call import Call, Operands, Results
 from te_compat._src.jax_ext import lowering, meshes, placement
-from te_compat._src.jax_ext.reverse_mode import reverse_mode_only
 from te_compat._src.segments import debugging
 from te_compat._src.segments.arrays import on_host
 from te_compat._src.segments.sources import Source
@@ -69,7 +68,6 @@ def _attend_in_partial_shard_map(call: Call, remaining: dict[str, int]) -> Resul
 
 
 def _dispatch(call: Call, spans: Spans | None) -> Results:
-    call = replace(call, operands=reverse_mode_only(call.operands))
     if call.implementations[0] == "te":
         return _on_te(call, spans)
     if not call.follows_backend:
