@@ -3,8 +3,8 @@
 import jax
 import jax.numpy as jnp
 
+from harness import raw_te
 from te_compat import fused_attention
-from tests import raw_te
 
 
 def te_compat(limit, query, key, value, ids, **options):

@@ -12,9 +12,9 @@ import jax
 import numpy as np
 
 from benchmarks.workloads import HEAD_SIZE, pack
+from harness import checks, raw_te
 from te_compat import segment_descriptor
 from te_compat.flax import DotProductAttention
-from tests import checks, raw_te
 
 LONGEST_DENSE_ROW = 32_768
 

@@ -18,8 +18,8 @@ from jax.sharding import PartitionSpec as P
 from benchmarks import side_by_side, tables, workloads
 from benchmarks.side_by_side import Program
 from benchmarks.workloads import Shape
+from harness import checks, raw_te
 from te_compat import ContextParallel, segment_descriptor
-from tests import checks, raw_te
 
 ROW = Shape(batch=1, length=32_768, heads=32, kv_heads=8, documents=56, spare_slots=8)
 STRATEGIES = "all_to_all", "ring", "all_gather"

@@ -12,8 +12,8 @@ import numpy as np
 
 from benchmarks import attentions, tables
 from examples import train_decoder
+from harness import environment
 from te_compat import check_segments
-from tests import environment
 
 ATTENTIONS = ("dense", "dense_float32", "te_compat", "no_boundaries")
 WRONG = "no_boundaries"

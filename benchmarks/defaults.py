@@ -9,8 +9,8 @@ import jax
 from benchmarks import side_by_side, tables, workloads
 from benchmarks.side_by_side import Program
 from benchmarks.workloads import LONG, SHORT, Shape
+from harness import checks
 from te_compat import check_segments
-from tests import checks
 
 MEAN_LENGTHS = {
     SHORT: 200,

@@ -9,7 +9,7 @@ import jax
 from benchmarks import tables, timing, workloads
 from benchmarks.contenders import CONTENDERS
 from benchmarks.workloads import LONG, SHORT
-from tests import checks, environment, raw_te
+from harness import checks, environment, raw_te
 
 RUNS = [
     (SHORT, "te_compat"),

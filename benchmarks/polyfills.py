@@ -13,8 +13,8 @@ import numpy as np
 from benchmarks import side_by_side, tables, workloads
 from benchmarks.side_by_side import Program
 from benchmarks.workloads import LONG, Shape
+from harness import checks
 from te_compat._src.te import bindings, known_faults
-from tests import checks
 
 MEDIUM = Shape(batch=8, length=2048, heads=16, kv_heads=4, documents=4)
 GPT_OSS = LONG._replace(heads=64, head_size=64)

@@ -18,7 +18,7 @@ import jax
 
 from benchmarks import reference, timing, workloads
 from benchmarks.contenders import CONTENDERS, CannotRun
-from tests import checks, environment, raw_te
+from harness import checks, environment, raw_te
 
 _MEMORY_SHARE = 0.6
 _REPLAYS = 2

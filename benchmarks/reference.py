@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarks.workloads import HEAD_SIZE, draw, pack, specify
-from tests import checks
+from harness import checks
 
 SAMPLED_QUERIES = 64
 TOLERANCE = checks.ROUNDING["bfloat16"]

@@ -17,8 +17,8 @@ import numpy as np
 from tqdm import tqdm
 
 from benchmarks import reference
+from harness import checks, environment, raw_te
 from te_compat._src import reference as oracle
-from tests import checks, environment, raw_te
 
 HEADS, MOST_DOCUMENTS = 4, 6
 CHOICES = dict(

@@ -17,7 +17,7 @@ import jax.numpy as jnp
 
 from benchmarks import timing
 from benchmarks.race import Result
-from tests import checks, environment
+from harness import checks, environment
 
 
 @dataclass

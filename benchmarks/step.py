@@ -12,8 +12,8 @@ import numpy as np
 
 from benchmarks import attentions, tables, timing
 from examples import train_decoder
+from harness import environment, raw_te
 from te_compat import check_segments
-from tests import environment, raw_te
 
 ATTENTIONS = ("te_compat", "constant_ids", "no_limit", "dense", "raw", "raw_without_positions")
 """With constant ids the compiler does the segment work, so the gap to te_compat is its cost."""

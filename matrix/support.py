@@ -4,9 +4,9 @@ import itertools
 import json
 import re
 
+from harness.gaps import GAPS
 from matrix import ROOT
 from te_compat._src.testing.releases import BUILDS, RELEASES
-from tests.gaps import GAPS
 
 RESULTS = ROOT / "matrix" / "results"
 PAGE = ROOT / "docs" / "support.md"

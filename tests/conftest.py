@@ -20,7 +20,7 @@ from te_compat._src.testing import choices, installation, releases
 
 # The oracle's products are small, and BLAS threads that wait for a busy core make them far slower.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-pytest.register_assert_rewrite("tests.checks", "tests.gaps")
+pytest.register_assert_rewrite("harness.checks", "harness.gaps")
 pytest_plugins = ["te_compat._src.testing.pytest_options"]  # The checkout need not be installed.
 
 hypothesis.settings.register_profile(
@@ -87,7 +87,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    from tests import environment, results
+    from harness import environment
+    from tests import results
 
     config.addinivalue_line("markers", "nvidia: is about NVIDIA's GPUs or libraries")
     config.addinivalue_line("markers", "wheel: is about a published wheel, and not a checkout")
@@ -112,7 +113,10 @@ def pytest_configure(config):
         jax.config.update("jax_platforms", "cpu")
         jax.config.update("jax_disable_most_optimizations", True)  # The suite's time is compiling.
         jax.config.update("jax_traceback_in_locations_limit", 0)
-    environment.start(kernel, release)
+    try:
+        environment.start(kernel, release)
+    except environment.NoKernel as error:
+        raise pytest.UsageError(str(error)) from error
     if path := config.getoption("--results"):
         config.pluginmanager.register(results.Recorder(path))
 
@@ -160,7 +164,7 @@ def _imports(module):
 
 def _lack(marker):
     """What a test with this marker needs and this run lacks, or None."""
-    from tests.environment import current
+    from harness.environment import current
 
     jax = Version(current.jax)
     if marker == "benchmarks" and jax < Version("0.11"):
@@ -179,8 +183,8 @@ def _lack(marker):
 
 
 def pytest_collection_modifyitems(items):
-    from tests import gaps
-    from tests.environment import current
+    from harness import gaps
+    from harness.environment import current
 
     for item in items:
         markers = {marker.name for marker in item.iter_markers()}
@@ -194,7 +198,7 @@ def pytest_collection_modifyitems(items):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call():
-    from tests import gaps
+    from harness import gaps
 
     try:
         return (yield)
@@ -211,7 +215,7 @@ def pytest_collection_finish():
 
 
 def pytest_terminal_summary(terminalreporter):
-    from tests.environment import current
+    from harness.environment import current
 
     terminalreporter.write_line(f"Ran on {current}.")
 
@@ -266,8 +270,8 @@ def fresh_plans():
 @pytest.fixture
 def gfx942(machine, monkeypatch):
     """The modelled machine as ``--te-gpu=gfx942`` makes it, for one test."""
+    from harness.environment import current
     from te_compat._src.testing import native
-    from tests.environment import current
 
     backends = native.module.NVTE_Fused_Attn_Backend
     if not machine.is_rocm:
@@ -284,7 +288,7 @@ def gfx942(machine, monkeypatch):
 @pytest.fixture
 def record_outcome(implementation, record_property, caplog):
     """Notes a feature for the support table, after its test has passed or met a refusal."""
-    from tests import gaps
+    from harness import gaps
 
     caplog.set_level("INFO", "te_compat")
 

@@ -7,9 +7,9 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from harness import checks, gaps
+from harness.checks import Shape
 from te_compat import ContextParallel
-from tests import checks, gaps
-from tests.checks import Shape
 
 LIMIT = 5
 SHAPE = Shape(batch=4, q_length=48, heads=2, qk_dim=16)

@@ -4,8 +4,8 @@ what a test needs and lacks it, the test fails."""
 import jax
 import pytest
 
-from tests import gaps
-from tests.environment import current
+from harness import gaps
+from harness.environment import current
 
 
 def jax_from(*version, feature):
@@ -29,4 +29,8 @@ descriptor = te_from("2.1", "SequenceDescriptor")
 backward = pytest.mark.skipif(
     current.kernel != "none" and bool(gaps.gaps_of("te", "backward")),
     reason="this release has no backward pass with this cuDNN",
+)
+# TE's layer and sinks constrain arrays by axis names that TE has itself deprecated.
+own_axis_names = pytest.mark.filterwarnings(
+    "ignore:TransformerEngine logical axes:DeprecationWarning"
 )

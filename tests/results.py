@@ -4,8 +4,8 @@ import dataclasses
 import json
 import subprocess
 
+from harness.environment import current
 from matrix import ROOT
-from tests.environment import current
 
 
 def _commit():

@@ -9,13 +9,14 @@ import pytest
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
+from harness import checks
+from harness.checks import Shape
+from harness.environment import current
 from te_compat import ContextParallel, segment_descriptor
 from te_compat._src import all_to_all
 from te_compat._src.call import Operands
-from tests import checks, needs
-from tests.checks import Shape
+from tests import needs
 from tests.context import CAUSAL, Problem, make_mesh, split
-from tests.environment import current
 from tests.meshes import modern_context, on_a_mesh
 from tests.test_transformations import assert_dropped, dropout_problem
 

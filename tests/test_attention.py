@@ -7,13 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from harness import checks, raw_te
+from harness.checks import Shape
+from harness.environment import current
 from te_compat import ArgumentError, SegmentError, fused_attention, segment_descriptor
 from te_compat._src import reference
 from te_compat._src.descriptor import _Descriptor
 from te_compat._src.te import shard
-from tests import cases, checks, raw_te
-from tests.checks import Shape
-from tests.environment import current
+from tests import cases
 
 SMALL = Shape(batch=2, q_length=8)
 OPERANDS, D_OUTPUT = SMALL.draw()

@@ -8,9 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from harness import checks
 from te_compat import ArgumentError, UnsupportedError, fused_attention, segment_descriptor
 from te_compat.flax import attention_fn, make_attention_fn
-from tests import checks, needs
+from tests import needs
 
 X = np.random.default_rng(0).normal(size=(2, 8, 32)).astype(np.float32)
 IDS = np.int32([[1, 1, 1, 2, 2, 2, 2, 3], [1] * 8])

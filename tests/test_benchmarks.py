@@ -9,8 +9,8 @@ import json
 import numpy as np
 import pytest
 
+from harness import checks
 from te_compat._src import reference
-from tests import checks
 
 pytestmark = pytest.mark.benchmarks
 

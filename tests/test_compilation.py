@@ -10,8 +10,9 @@ from jax.experimental import serialize_executable
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from tests import cases, checks
-from tests.checks import Shape
+from harness import checks
+from harness.checks import Shape
+from tests import cases
 
 pytestmark = pytest.mark.thorough
 

@@ -11,6 +11,9 @@ import pytest
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from harness import checks, raw_te
+from harness.checks import Shape
+from harness.environment import current
 from te_compat import (
     ArgumentError,
     ContextParallel,
@@ -20,10 +23,8 @@ from te_compat import (
     segment_descriptor,
 )
 from te_compat._src.te.context import steps
-from tests import checks, needs, raw_te
-from tests.checks import Shape
+from tests import needs
 from tests.context import CAUSAL, LIMIT, ORDERS, SHAPE, TOKENS, Problem, make_mesh, split
-from tests.environment import current
 from tests.meshes import legacy_context, modern_context, on_a_mesh
 
 

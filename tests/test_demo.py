@@ -2,9 +2,9 @@
 
 import pytest
 
+from harness import checks
 from te_compat import demo
 from te_compat._src import self_check
-from tests import checks
 
 
 @pytest.mark.parametrize(

@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from harness import checks, gaps, raw_te
+from harness.checks import Shape
+from harness.environment import current
 from te_compat import ArgumentError, SegmentError, segment_descriptor
 from te_compat._src import reference
-from tests import cases, checks, gaps, needs, raw_te
-from tests.checks import Shape
-from tests.environment import current
+from tests import cases, needs
 from tests.meshes import legacy_context
 
 
@@ -132,7 +133,7 @@ def test_it_is_tes_own_class_where_there_is_one():
 
 @pytest.mark.te
 @pytest.mark.smoke
-@raw_te.uses_own_axis_names
+@needs.own_axis_names
 @pytest.mark.parametrize("route", [raw_te.fused_attn, raw_te.flax_layer])
 @needs.descriptor
 def test_te_reads_it_right(route, monkeypatch, record_property):
@@ -183,7 +184,7 @@ def _forget_failed_programs():
 
 @pytest.mark.te
 @needs.descriptor
-@raw_te.uses_own_axis_names
+@needs.own_axis_names
 @pytest.mark.usefixtures("_forget_failed_programs")
 @pytest.mark.parametrize(
     "route",

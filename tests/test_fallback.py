@@ -10,11 +10,11 @@ import pytest
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
+from harness import checks
+from harness.checks import Shape
 from te_compat import FallbackWarning, UnsupportedError, fused_attention
 from te_compat._src import fallback
 from te_compat._src.te import bindings
-from tests import checks
-from tests.checks import Shape
 from tests.meshes import modern_context, shard_map
 
 SMALL = Shape(batch=2, q_length=24, heads=2, qk_dim=16, extras={"sinks": (2,)})

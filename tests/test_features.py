@@ -9,9 +9,9 @@ import jax
 import numpy as np
 import pytest
 
-from tests import checks, gaps
-from tests.checks import Shape
-from tests.environment import current
+from harness import checks, gaps
+from harness.checks import Shape
+from harness.environment import current
 
 LIMIT = 6
 CAUSAL = dict(is_causal=True)

@@ -11,6 +11,9 @@ import numpy as np
 import pytest
 from jax.sharding import PartitionSpec
 
+from harness import checks, gaps, raw_te
+from harness.checks import Shape
+from harness.environment import current
 from matrix import ROOT
 from te_compat import (
     ArgumentError,
@@ -25,10 +28,8 @@ from te_compat._src.segments import masks
 from te_compat._src.segments.spans import RowLengths
 from te_compat._src.te.polyfills import mask_as_bias
 from te_compat.flax import DotProductAttention
-from tests import cases, checks, gaps, needs, raw_te
-from tests.checks import Shape
+from tests import cases, needs
 from tests.context import make_mesh
-from tests.environment import current
 from tests.meshes import legacy_context, on_a_mesh, shard_map
 
 SMALL = Shape(batch=2, q_length=8)
@@ -159,7 +160,7 @@ def test_it_has_every_field_and_argument_of_tes_layer():
 
 
 @pytest.mark.te
-@raw_te.uses_own_axis_names
+@needs.own_axis_names
 @needs.te_from("2.10", "a learnable softmax")
 def test_a_checkpoint_of_tes_layer_loads():
     fields = dict(head_dim=64, num_attention_heads=4, num_gqa_groups=4, softmax_type="learnable")

@@ -11,7 +11,7 @@ import packaging
 import pytest
 
 import te_compat
-from tests.environment import current
+from harness.environment import current
 
 ROOT = Path(__file__).parent.parent
 REPORT = """

@@ -5,9 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from harness import checks
+from harness.checks import Shape
 from te_compat import fused_attention
-from tests import checks
-from tests.checks import Shape
 
 pytestmark = pytest.mark.thorough
 

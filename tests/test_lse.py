@@ -5,9 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from harness import checks, gaps
+from harness.checks import Shape
 from te_compat import fused_attention
-from tests import checks, gaps
-from tests.checks import Shape
 from tests.context import split
 
 IDS = np.repeat(np.int32([[1, 2, 0], [3, 3, 3]]), [20, 17, 11], axis=1)

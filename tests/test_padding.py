@@ -5,9 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from harness import checks, gaps
+from harness.checks import Shape
 from te_compat import SegmentError, check_segments, fused_attention
-from tests import checks, gaps
-from tests.checks import Shape
 from tests.context import split
 
 SHAPE = Shape(batch=2, q_length=136, kv_heads=2)

@@ -5,12 +5,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from harness import checks
+from harness.checks import Shape
 from te_compat import fused_attention
 from te_compat._src.jax_ext import versions as _jax
 from te_compat._src.xla import attention as portable
 from te_compat._src.xla import blocks, tiles
-from tests import checks
-from tests.checks import Shape
 
 
 def run_as_on_one(device, monkeypatch):

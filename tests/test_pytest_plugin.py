@@ -6,7 +6,7 @@ import warnings
 
 import pytest
 
-from tests.environment import current
+from harness.environment import current
 
 # A stand-in that warns from a module of the right name, under a frame of a framework.
 STAND_IN = """
@@ -86,7 +86,7 @@ def test_the_real_layer_on_float32_falls_back_with_or_without_a_warning(run, mon
     code = """
     def test_by_accident():
         import jax
-        from tests import raw_te
+        from harness import raw_te
         x = jax.ShapeDtypeStruct((1, 8, 1, 8), "float32")
         layer = raw_te.module("flax").DotProductAttention(8, 1, 1, transpose_batch_sequence=False)
         with raw_te.guard():

@@ -5,10 +5,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from harness import checks, raw_te
+from harness.checks import Shape
+from harness.environment import current
 from te_compat._src.testing import kernel, native
-from tests import cases, checks, needs, raw_te
-from tests.checks import Shape
-from tests.environment import current
+from tests import cases, needs
 
 pytestmark = pytest.mark.te
 
@@ -92,7 +93,7 @@ def test_raw_ids_give_wrong_numbers_without_an_error():
     assert wrong - {"padded with -1", "0 and -1"} == WRONG - {"0 and -1"}
 
 
-@raw_te.uses_own_axis_names
+@needs.own_axis_names
 @pytest.mark.nvidia
 @needs.te_from("2.10", "a sink")
 @needs.backward

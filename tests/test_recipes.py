@@ -6,10 +6,10 @@ import jax
 import numpy as np
 import pytest
 
+from harness import checks
+from harness.checks import Shape
 from matrix import ROOT
 from te_compat._src import reference
-from tests import checks
-from tests.checks import Shape
 
 pytestmark = pytest.mark.thorough
 

@@ -6,10 +6,11 @@ import jax
 import numpy as np
 import pytest
 
+from harness import checks
+from harness.checks import Shape
 from te_compat import ArgumentError, fused_attention, segment_descriptor, to_segment_ids
 from te_compat._src.arguments import implementation as choosing
-from tests import cases, checks
-from tests.checks import Shape
+from tests import cases
 
 OPERANDS, D_OUTPUT = Shape(batch=2, q_length=8).draw()
 TOO_MANY = next(case for case in cases.BAD if case.name == "too many documents").ids[::-1]

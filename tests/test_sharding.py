@@ -10,10 +10,11 @@ import pytest
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from harness import checks, raw_te
+from harness.checks import Shape
 from te_compat import UnsupportedError
 from te_compat._src.jax_ext import placement
-from tests import checks, needs, raw_te
-from tests.checks import Shape
+from tests import needs
 from tests.meshes import legacy_context, modern_context, on_a_mesh, shard_map
 from tests.test_transformations import assert_dropped, dropout_problem
 

@@ -7,8 +7,8 @@ import flax.serialization
 import numpy as np
 
 import te_compat
+from harness import checks
 from te_compat.flax import DotProductAttention
-from tests import checks
 
 PICKLES = base64.b64decode(
     "gASVkgEAAAAAAABdlCiMGnRlX2NvbXBhdC5jb250ZXh0X3BhcmFsbGVslIwPQ29udGV4dFBhcmFsbGVslJOUKYGUfZQo"

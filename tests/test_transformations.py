@@ -8,10 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from harness import checks, gaps
+from harness.checks import Shape
 from te_compat import segment_descriptor
 from te_compat._src.jax_ext import versions as _jax
-from tests import cases, checks, gaps, needs
-from tests.checks import Shape
+from tests import cases, needs
 
 OPTIONS = dict(is_causal=True, max_segments_per_seq=3)
 SMALL = Shape(batch=2, q_length=8)

@@ -1,7 +1,7 @@
 import pytest
 
+from harness.environment import current
 from te_compat._src.audit.api import facts
-from tests.environment import current
 
 pytest.register_assert_rewrite("tests.audit.helpers")
 

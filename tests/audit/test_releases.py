@@ -11,13 +11,13 @@ from pathlib import Path
 
 import pytest
 
+from harness import raw_te
 from matrix import api_facts
 from te_compat._src.audit.api import facts
 from te_compat._src.audit.interpreter import modules
 from te_compat._src.audit.rules import RULES
 from te_compat._src.audit.run import audit
 from te_compat._src.testing.releases import BY_VERSION
-from tests import raw_te
 
 MODULES = ("jax", "jax.attention", "jax.sharding", "jax.flax", "jax.flax.transformer")
 

@@ -1,7 +1,7 @@
 import pytest
 
+from harness.environment import current
 from tests.doctor.stand_ins import StandIn
-from tests.environment import current
 
 
 @pytest.fixture

@@ -23,9 +23,9 @@ import packaging
 import pytest
 
 import te_compat
+from harness.environment import current
 from te_compat._src.doctor import inventory
 from te_compat._src.te.detect import package_folder
-from tests.environment import current
 
 INSTALLER = "uv pip"
 GROUPED_GEMM = "cublasLtGroupedMatrixLayoutInit_internal"

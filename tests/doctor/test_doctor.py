@@ -9,14 +9,14 @@ import packaging
 import pytest
 
 import te_compat
+from harness import checks, gaps
+from harness.environment import current
 from te_compat import testing
 from te_compat._src import cli
 from te_compat._src.doctor import examine as doctor
 from te_compat._src.doctor import features, inventory, probe, report
 from te_compat._src.te.trials import verdicts
-from tests import checks, gaps
 from tests.doctor.stand_ins import first_about_te
-from tests.environment import current
 from tests.te import planted_faults
 
 LIBRARIES = {"wheel_lib/libtransformer_engine.so": "", "transformer_engine_jax.abi3.so": ""}

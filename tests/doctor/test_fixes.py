@@ -2,6 +2,7 @@
 
 import pytest
 
+from harness.environment import current
 from tests.doctor.stand_ins import (
     GROUPED_GEMM,
     MARKS,
@@ -12,7 +13,6 @@ from tests.doctor.stand_ins import (
     library,
     package,
 )
-from tests.environment import current
 
 pytestmark = [*MARKS, pytest.mark.thorough]
 CUDAS = [12, pytest.param(13, marks=between("2.9"))]

@@ -2,8 +2,8 @@
 
 import pytest
 
+from harness.environment import current
 from tests import needs
-from tests.environment import current
 from tests.fuzz import draws
 from tests.fuzz.verdicts import REFUSED, verdict
 

@@ -5,8 +5,8 @@ import warnings
 
 import numpy as np
 
+from harness.checks import ROUNDING
 from te_compat import UnsupportedError
-from tests.checks import ROUNDING
 from tests.fuzz import dense, problems
 from tests.fuzz.calls import Program
 

@@ -13,8 +13,8 @@ import time
 import jax
 import pytest
 
+from harness import gaps
 from matrix import ROOT
-from tests import gaps
 from tests.ranks.worker import CASES
 
 pytestmark = [pytest.mark.te, pytest.mark.ranks]

@@ -13,9 +13,9 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from harness import checks
+from harness.checks import Shape
 from te_compat import ContextParallel
-from tests import checks
-from tests.checks import Shape
 from tests.meshes import modern_context
 
 SHAPE = Shape(batch=4, q_length=256, heads=4, kv_heads=2, extras={"sinks": (4,)})

@@ -4,10 +4,11 @@ import jax
 import numpy as np
 import pytest
 
+from harness import checks
+from harness.checks import Shape
 from te_compat import ArgumentTypeError, SegmentError, check_segments
 from te_compat._src import reference
-from tests import cases, checks
-from tests.checks import Shape
+from tests import cases
 
 
 @pytest.mark.parametrize("case", cases.GOOD, ids=cases.named)

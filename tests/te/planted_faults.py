@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from harness.checks import Shape
 from te_compat._src.testing import passes
 from te_compat._src.testing.config import is_deterministic
-from tests.checks import Shape
 
 SMALL = Shape(batch=2, q_length=24, heads=2, qk_dim=16)
 IDS = np.int32([[1] * 5 + [2] * 16 + [0] * 3, [0] * 3 + [1] * 21])

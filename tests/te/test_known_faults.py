@@ -5,11 +5,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from harness import checks, gaps
+from harness.checks import Shape
+from harness.environment import current
 from te_compat import UnsupportedError, fused_attention, testing
 from te_compat._src.te import bindings
-from tests import checks, gaps
-from tests.checks import Shape
-from tests.environment import current
 from tests.te import planted_faults
 from tests.te.planted_faults import IDS, SMALL
 

@@ -5,11 +5,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from harness import checks
+from harness.checks import Shape
+from harness.environment import current
 from te_compat import testing
 from te_compat._src.te import known_faults
-from tests import checks
-from tests.checks import Shape
-from tests.environment import current
 
 pytestmark = [pytest.mark.te, pytest.mark.nvidia]
 

@@ -8,11 +8,11 @@ import pytest
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from harness import checks, raw_te
+from harness.checks import Shape
+from harness.environment import current
 from te_compat._src.jax_ext import placement
 from te_compat._src.te import bindings as kernel
-from tests import checks, raw_te
-from tests.checks import Shape
-from tests.environment import current
 from tests.meshes import legacy_context, modern_context
 
 

@@ -10,12 +10,12 @@ import pytest
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from harness import checks
+from harness.checks import Shape
+from harness.environment import current
 from te_compat import UnsupportedError, segment_descriptor
 from te_compat._src.te import bindings
 from te_compat.flax import DotProductAttention
-from tests import checks
-from tests.checks import Shape
-from tests.environment import current
 
 pytestmark = pytest.mark.te
 

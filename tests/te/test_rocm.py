@@ -5,10 +5,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from harness import checks
+from harness.checks import Shape
+from harness.environment import current
 from te_compat import UnsupportedError, detect, testing
-from tests import checks
-from tests.checks import Shape
-from tests.environment import current
 
 pytestmark = [pytest.mark.te, pytest.mark.modelled, pytest.mark.usefixtures("gfx942")]
 

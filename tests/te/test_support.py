@@ -4,12 +4,12 @@ import jax
 import jax.numpy as jnp
 import pytest
 
+from harness import checks, raw_te
+from harness.checks import Shape
+from harness.environment import current
 from te_compat import UnsupportedError, fused_attention
 from te_compat._src.te import shard, signatures
 from te_compat._src.testing import native
-from tests import checks, raw_te
-from tests.checks import Shape
-from tests.environment import current
 
 pytestmark = pytest.mark.te
 

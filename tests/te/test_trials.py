@@ -15,14 +15,15 @@ import pytest
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
+from harness import checks
+from harness.checks import Shape
+from harness.environment import current
 from matrix import ROOT
 from te_compat import ContextParallel, FallbackWarning, UnsupportedError, testing
 from te_compat._src import fallback
 from te_compat._src.te import known_faults
 from te_compat._src.te.trials import running, verdicts
-from tests import checks, meshes
-from tests.checks import Shape
-from tests.environment import current
+from tests import meshes
 from tests.te import planted_faults as planted
 from tests.te.planted_faults import IDS, SMALL
 

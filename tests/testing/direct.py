@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tests import checks, raw_te
+from harness import checks, raw_te
 
 
 def attend(operands, spans=None, *, mask="NO_MASK", layout="BSHD_BSHD_BSHD", **options):

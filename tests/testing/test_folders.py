@@ -6,11 +6,11 @@ from pathlib import Path
 
 import pytest
 
+from harness import raw_te
+from harness.environment import current
 from matrix import checkout
 from te_compat import ArgumentError
 from te_compat._src.testing import choices, folders
-from tests import raw_te
-from tests.environment import current
 from tests.testing import stand_ins
 from tests.testing.stand_ins import MISFIT, NEW, OLD
 from tests.testing.test_pytest_options import PROJECT, PYTEST

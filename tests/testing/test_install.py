@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.environment import current
+from harness.environment import current
 from tests.testing.stand_ins import MISFIT, NEW, OLD
 
 START = "import subprocess, sys; from te_compat import testing\n"

@@ -5,11 +5,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from harness import checks, raw_te
+from harness.checks import Shape
+from harness.environment import current
 from te_compat._src.jax_ext import versions
 from te_compat._src.testing.faults import KernelFault
-from tests import checks, needs, raw_te
-from tests.checks import Shape
-from tests.environment import current
+from tests import needs
 from tests.testing import direct
 
 pytestmark = [pytest.mark.te, pytest.mark.modelled]

@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from harness import checks, raw_te
 from te_compat import UnsupportedError
 from te_compat._src.testing import native
 from te_compat._src.testing.calls import kernel_calls
-from tests import checks, needs, raw_te
+from tests import needs
 from tests.testing import direct
 
 pytestmark = [

@@ -4,11 +4,12 @@ import jax
 import pytest
 from packaging.version import Version
 
+from harness import checks, raw_te
+from harness.checks import Shape
 from te_compat._src.testing import faults, gate, rocm
 from te_compat._src.testing.config import KernelConfig
 from te_compat._src.testing.hardware import Machine
-from tests import checks, needs, raw_te
-from tests.checks import Shape
+from tests import needs
 from tests.testing import direct
 from tests.testing.test_gate import BIAS, BOTTOM_RIGHT, PACKED, PLAIN, SINKS, WINDOW
 

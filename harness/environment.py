@@ -1,11 +1,14 @@
-"""What this run of the suite runs on."""
+"""What this run of the suite, or of a benchmark, runs on."""
 
 from dataclasses import dataclass
 
-import pytest
 from packaging.version import Version
 
 import te_compat
+
+
+class NoKernel(Exception):
+    """The kernel that the run asked for cannot run here."""
 
 
 @dataclass
@@ -42,7 +45,7 @@ current = Environment()
 
 
 def start(kernel, modelled_release=None):
-    """Describe the environment, or stop the run if `kernel` was asked for and cannot run."""
+    """Describe the environment, or raise if `kernel` was asked for and cannot run."""
     import jax
 
     current.kernel, current.jax = kernel, jax.__version__
@@ -51,7 +54,7 @@ def start(kernel, modelled_release=None):
         return
     found = te_compat.detect()
     if found.status != "ok":
-        raise pytest.UsageError(f"--kernel={kernel} needs TransformerEngine, but found {found}")
+        raise NoKernel(f"--kernel={kernel} needs TransformerEngine, but found {found}")
     current.version, current.backend = found.version, found.backend
     current.release = modelled_release or found.version
     if found.backend == "nvidia":
@@ -68,7 +71,7 @@ def _require_packed_kernel():
     import jax.numpy as jnp
 
     if jax.default_backend() != "gpu":
-        raise pytest.UsageError(
+        raise NoKernel(
             f"the real kernel needs a GPU, but JAX runs on {jax.default_backend()}. "
             "Pass --kernel=modelled or --kernel=none for the tests that need none."
         )
@@ -76,4 +79,4 @@ def _require_packed_kernel():
     try:
         jax.eval_shape(lambda x: te_compat.fused_attention(x, x, x, [[1] * 128] * 2), x)
     except te_compat.UnsupportedError as error:
-        raise pytest.UsageError(f"this GPU has no kernel for packed attention. {error}") from error
+        raise NoKernel(f"this GPU has no kernel for packed attention. {error}") from error

@@ -3,14 +3,7 @@
 import inspect
 from importlib import import_module
 
-import pytest
-
-from tests.environment import current
-
-# TE's layer and sinks constrain arrays by axis names that TE has itself deprecated.
-uses_own_axis_names = pytest.mark.filterwarnings(
-    "ignore:TransformerEngine logical axes:DeprecationWarning"
-)
+from harness.environment import current
 
 
 def module(name="attention"):

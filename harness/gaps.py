@@ -6,10 +6,8 @@ The expectations are strict both ways: a call in a gap must be refused, and any 
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import pytest
-
+from harness.environment import current
 from te_compat import UnsupportedError
-from tests.environment import current
 
 
 @dataclass(frozen=True)
@@ -104,10 +102,14 @@ def refusal(implementation, uses, call):
     gaps = gaps_of(implementation, uses)
     if not gaps:
         return None
-    with pytest.raises(UnsupportedError) as raised:
+    try:
         call()
-    if is_in_amds_gap(raised.value):
-        raise raised.value
-    named = [gap for gap in gaps if gap.message in raised.value.feature]
-    assert named, f"refused for another reason than {gaps}: {raised.value}"
+    except UnsupportedError as raised:
+        error = raised
+    else:
+        raise AssertionError(f"not refused, though it lies in {gaps}")
+    if is_in_amds_gap(error):
+        raise error
+    named = [gap for gap in gaps if gap.message in error.feature]
+    assert named, f"refused for another reason than {gaps}: {error}"
     return named[0]

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from harness import gaps
 from te_compat import fused_attention
 from te_compat._src import reference
-from tests import gaps
 
 _MASK_OPTIONS = ("pad_id", "is_causal", "causal_alignment", "local_window_size")
 _LOGIT_OPTIONS = ("scale", "logits_soft_cap")
