@@ -297,11 +297,11 @@ def record_outcome(implementation, record_property, caplog):
         if implementation != "te":
             return
         if refused:
-            record_property(feature, f"refused {refused.name}")
+            record_property(feature, {"served": "refused", "gap": refused.name})
         elif lacking := gaps.gaps_of("te", "backward"):
-            record_property(feature, f"forward {lacking[0].name}")
+            record_property(feature, {"served": "forward", "gap": lacking[0].name})
         else:
-            record_property(feature, how)
+            record_property(feature, {"served": how})
 
     return record
 

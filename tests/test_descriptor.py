@@ -150,7 +150,8 @@ def test_te_reads_it_right(route, monkeypatch, record_property):
         checks.assert_right(got, *want)
     gap = gaps.gaps_of("te", "backward")
     record_property(
-        f"descriptor in {route.__name__}", f"forward {gap[0].name}" if gap else "native"
+        f"descriptor in {route.__name__}",
+        {"served": "forward", "gap": gap[0].name} if gap else {"served": "native"},
     )
 
 

@@ -129,4 +129,4 @@ def test_the_modelled_kernel_agrees_with_the_real_one_when_wrong_too(record_prop
         is_right = np.abs(model["output"] - want["output"]).max() < 0.1
         agree["right" if is_right else "wrong"].append(case.name)
     assert len(agree["right"]) >= 5 and len(agree["wrong"]) >= 3, agree
-    record_property("model agrees", f"{len(agree['right'])} right, {len(agree['wrong'])} wrong")
+    record_property("model_agrees", {verdict: len(names) for verdict, names in agree.items()})

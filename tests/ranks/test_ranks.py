@@ -67,4 +67,4 @@ def test_every_rank_has_its_share_of_the_right_result(count, tmp_path, record_pr
     said = [log.read_text() for log in logs]
     for name in CASES:
         assert all(f"right: {name}\n" in text for text in said), "\n".join(x[-3000:] for x in said)
-    record_property(f"{count} ranks", f"on {count if jax.device_count() >= count else 1} GPU")
+    record_property("ranks", {"count": count, "gpus": count if jax.device_count() >= count else 1})
