@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from benchmarks import tables
 from te_compat import fused_attention
-from te_compat._src.te import plan
+from te_compat._src.te import planner
 from te_compat._src.te.trials import verdicts
 
 CALLS = {
@@ -31,7 +31,7 @@ def seconds_in_trials(heads=32, kv_heads=8, size=128, packed=True, queries=8192,
     key = jax.ShapeDtypeStruct((4, 8192, kv_heads, size), jnp.bfloat16)
     ids = jax.ShapeDtypeStruct((4, 8192), jnp.int32) if packed else None
     options = dict(is_causal=True, max_segments_per_seq=16, implementation="te") | options
-    spent, failures = [], plan._failures
+    spent, failures = [], planner._failures
 
     def timed(kernel):
         start = time.perf_counter()
@@ -42,7 +42,7 @@ def seconds_in_trials(heads=32, kv_heads=8, size=128, packed=True, queries=8192,
     def attend(query, key, ids):
         return fused_attention(query, key, key, ids, dropout_key=jax.random.key(0), **options)
 
-    with mock.patch.object(plan, "_failures", timed):
+    with mock.patch.object(planner, "_failures", timed):
         jax.eval_shape(attend, query, key, ids)
     return sum(spent)
 

@@ -36,7 +36,7 @@ __all__ = [
 ]
 
 _LAZY = {
-    "ContextParallel": "context_parallel",
+    "ContextParallel": "context_parallel.settings",
     "check_segments": "segments.check",
     "detect": "te.detect",
     "fused_attention": "attention",
@@ -46,7 +46,7 @@ _LAZY = {
 
 if TYPE_CHECKING:
     from te_compat._src.attention import fused_attention
-    from te_compat._src.context_parallel import ContextParallel
+    from te_compat._src.context_parallel.settings import ContextParallel
     from te_compat._src.descriptor import segment_descriptor
     from te_compat._src.segments.check import check_segments
     from te_compat._src.segments.conversions import to_segment_ids

@@ -1,5 +1,5 @@
 """Pickles of `te_compat.ContextParallel` name this module, so it must stay."""
 
-from te_compat._src.context_parallel import ContextParallel
+from te_compat._src.context_parallel.settings import ContextParallel
 
 __all__ = ["ContextParallel"]

@@ -260,11 +260,11 @@ def machine():
 @pytest.fixture
 def fresh_plans():
     """For a test that changes what the planner asks. No plan is carried into it or out of it."""
-    from te_compat._src.te import plan
+    from te_compat._src.te import planner
 
-    plan._plan_on.cache_clear()
+    planner._route_on.cache_clear()
     yield
-    plan._plan_on.cache_clear()
+    planner._route_on.cache_clear()
 
 
 @pytest.fixture
@@ -286,14 +286,21 @@ def gfx942(machine, monkeypatch):
 
 
 @pytest.fixture
-def record_outcome(implementation, record_property, caplog):
+def plans():
+    """The plan of each call that the test has traced so far."""
+    from te_compat._src.plan import recorded_plans
+
+    with recorded_plans() as found:
+        yield found
+
+
+@pytest.fixture
+def record_outcome(implementation, record_property, plans):
     """Notes a feature for the support table, after its test has passed or met a refusal."""
     from harness import gaps
 
-    caplog.set_level("INFO", "te_compat")
-
     def record(feature, refused=None):
-        how = "polyfilled" if any(map(_names_a_polyfill, caplog.messages)) else "native"
+        how = "native" if all(plan.is_native for plan in plans) else "polyfilled"
         if implementation != "te":
             return
         if refused:
@@ -304,10 +311,6 @@ def record_outcome(implementation, record_property, caplog):
             record_property(feature, {"served": how})
 
     return record
-
-
-def _names_a_polyfill(message):
-    return ", because" in message or "forward pass" in message
 
 
 @pytest.fixture

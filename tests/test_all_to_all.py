@@ -13,8 +13,8 @@ from harness import checks
 from harness.checks import Shape
 from harness.environment import current
 from te_compat import ContextParallel, segment_descriptor
-from te_compat._src import all_to_all
 from te_compat._src.call import Operands
+from te_compat._src.context_parallel import all_to_all
 from tests import needs
 from tests.context import CAUSAL, Problem, make_mesh, split
 from tests.meshes import modern_context, on_a_mesh
@@ -125,7 +125,7 @@ def test_beside_spare_heads_each_head_keeps_its_bias_and_sink(
 )
 def test_a_rank_computes_its_share_of_the_heads(ranks, heads, kv_heads, each):
     operands = Operands(*map(jax.numpy.asarray, shape(heads, kv_heads).draw()[0].values()))
-    exchange = all_to_all.plan(split("all_to_all", ranks), operands, may_use_ring=False)
+    exchange = all_to_all.choose_exchange(split("all_to_all", ranks), operands, may_use_ring=False)
     assert exchange.heads == each * ranks
 
 

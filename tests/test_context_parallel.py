@@ -22,7 +22,7 @@ from te_compat import (
     fused_attention,
     segment_descriptor,
 )
-from te_compat._src.te.context import steps
+from te_compat._src.context_parallel import ring
 from tests import needs
 from tests.context import CAUSAL, LIMIT, ORDERS, SHAPE, TOKENS, Problem, make_mesh, split
 from tests.meshes import legacy_context, modern_context, on_a_mesh
@@ -260,7 +260,7 @@ def test_what_a_ring_cannot_take_is_refused_and_the_way_out_works(order, options
 @pytest.mark.parametrize("strategy", ["ring", "all_gather"])
 def test_sinks_extra_results_and_wide_stripes(implementation, strategy, monkeypatch):
     """The stripes are dealt out again as chunks, over which the ring skips empty steps."""
-    monkeypatch.setattr(steps, "_LONG_SHARE", 0)
+    monkeypatch.setattr(ring, "_LONG_SHARE", 0)
     shape = Shape(batch=2, q_length=128, heads=2, qk_dim=16, extras={"sinks": (2,)})
     options = dict(CAUSAL, return_residual=True, return_max_logit=True)
     mesh = None if current.kernel == "real" else make_mesh(4)

@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 from harness import checks
 from harness.checks import Shape
 from te_compat import FallbackWarning, UnsupportedError, fused_attention
-from te_compat._src import fallback
+from te_compat._src.dispatch import fallback
 from te_compat._src.te import bindings
 from tests.meshes import modern_context, shard_map
 

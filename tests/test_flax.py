@@ -23,8 +23,8 @@ from te_compat import (
     segment_descriptor,
 )
 from te_compat._src import reference
-from te_compat._src.layers import dense_masks
-from te_compat._src.segments import masks
+from te_compat._src.layers import dense_masks, mask_documents
+from te_compat._src.mask import Band
 from te_compat._src.segments.spans import RowLengths
 from te_compat._src.te.polyfills import mask_as_bias
 from te_compat.flax import DotProductAttention
@@ -378,8 +378,8 @@ def test_the_documents_read_from_a_mask_say_all_that_it_says(options):
             reference.visibility(ids[250:]) ^ (rng.random((150, 8, 8)) < 0.02),
         ]
     )
-    left, right = options.get("local_window_size", (None, 0 if options else None))
-    found, bad = masks.documents(allowed, masks.Band(left, right, RowLengths()), left, None)
+    band = Band(*options.get("local_window_size", (None, 0 if options else None)))
+    found, bad = mask_documents.documents(allowed, band, band, RowLengths(), None)
     assert not bad[:100].any() and 20 < bad.sum() < 280
     meant = allowed & reference.visibility(shape.unpacked_ids(), **options)
     assert (reference.visibility(found, **options) == meant)[~bad].all()

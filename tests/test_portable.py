@@ -8,8 +8,8 @@ import pytest
 from harness import checks
 from harness.checks import Shape
 from te_compat import fused_attention
+from te_compat._src.dispatch import bad_rows
 from te_compat._src.jax_ext import versions as _jax
-from te_compat._src.xla import attention as portable
 from te_compat._src.xla import blocks, tiles
 
 
@@ -18,7 +18,7 @@ def run_as_on_one(device, monkeypatch):
     for module in blocks, tiles:
         monkeypatch.setattr(module, "on_a_cpu", lambda: device == "cpu")
     monkeypatch.setattr(jax, "device_count", lambda: 1)
-    monkeypatch.setattr(portable, "_attend_in_order", portable._attend_in_order.__wrapped__)
+    monkeypatch.setattr(bad_rows, "attend_and_mark", bad_rows.attend_and_mark.__wrapped__)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import pytest
 from harness import checks
 from harness.checks import Shape
 from te_compat import ArgumentError, fused_attention, segment_descriptor, to_segment_ids
-from te_compat._src.arguments import implementation as choosing
+from te_compat._src import implementations as choosing
 from tests import cases
 
 OPERANDS, D_OUTPUT = Shape(batch=2, q_length=8).draw()

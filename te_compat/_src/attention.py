@@ -1,13 +1,13 @@
-"""`fused_attention`: read the arguments into a `Call`, and run it."""
+"""`fused_attention`: read the arguments and run them."""
 
 from typing import Any, Literal
 
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from te_compat._src.arguments.read import read_call
-from te_compat._src.context_parallel import ContextParallel
-from te_compat._src.dispatch import attend
+from te_compat._src.arguments.read import read_arguments
+from te_compat._src.context_parallel.settings import ContextParallel
+from te_compat._src.dispatch.running import attend
 from te_compat._src.jax_ext.flags import standard_flags
 
 _Implementation = Literal["te", "xla"]
@@ -98,7 +98,7 @@ def fused_attention(
     if is_one_row:
         query, key, value = (jnp.expand_dims(array, 0) for array in (query, key, value))
         segments = _as_one_row(segments)
-    call = read_call(
+    arguments = read_arguments(
         query,
         key,
         value,
@@ -122,11 +122,11 @@ def fused_attention(
         return_max_logit=return_max_logit,
         implementation=implementation,
     )
-    output, lse, max_logit = attend(call)
+    results = attend(arguments)
     if is_one_row:
-        output, lse = output[0], None if lse is None else lse[0]
-    extras = [result for result in (lse, max_logit) if result is not None]
-    return (output, *extras) if extras else output
+        results = results.by_token(lambda array: array[0])
+    extras = [result for result in (results.lse, results.max_logit) if result is not None]
+    return (results.output, *extras) if extras else results.output
 
 
 def _as_one_row(ids: Any) -> Any:

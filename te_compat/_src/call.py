@@ -1,14 +1,13 @@
-"""A call of `fused_attention` after its arguments are checked. Both implementations take this."""
+"""A call as an implementation takes it: the operands, one mask, and the static options."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax
 
-from te_compat._src.context_parallel import ContextParallel
-from te_compat._src.segments.orders import Order
-from te_compat._src.segments.sources import Source
-from te_compat._src.segments.spans import RowLengths
+from te_compat._src.mask import Mask
+from te_compat._src.segments.spans import Sizes
 
 
 class Operands(NamedTuple):
@@ -21,8 +20,18 @@ class Operands(NamedTuple):
     """``[heads]``. A polyfill may make it ``[batch or 1, q_length, heads]``."""
     seed: jax.Array | None = None
     """``uint32[2]``, present only with dropout."""
-    mask: jax.Array | None = None
-    """Shaped like a bias. True keeps."""
+
+    @property
+    def sizes(self) -> Sizes:
+        return Sizes(self.query.shape[0], self.query.shape[1], self.key.shape[1])
+
+    @property
+    def qkv(self) -> tuple[jax.Array, jax.Array, jax.Array]:
+        return self.query, self.key, self.value
+
+    def with_qkv(self, qkv: Iterable[jax.Array]) -> "Operands":
+        query, key, value = qkv
+        return self._replace(query=query, key=key, value=value)
 
 
 class Results(NamedTuple):
@@ -31,19 +40,16 @@ class Results(NamedTuple):
     """The log-sum-exp, ``float32[batch, q_length, heads]``. Minus infinity if no key is seen."""
     max_logit: jax.Array | None = None
 
+    def by_token(self, change: Callable[[jax.Array], jax.Array]) -> "Results":
+        """Apply `change` to the results that are ``[batch, q_length, heads, ...]``."""
+        lse = None if self.lse is None else change(self.lse)
+        return self._replace(output=change(self.output), lse=lse)
+
 
 @dataclass(frozen=True)
 class Options:
-    """The options that are known at trace time.
+    """What is known at trace time, apart from what a query sees."""
 
-    A query sees the keys of its document from `left` before its diagonal to `right` after it.
-    None is no bound. So causal attention is ``right == 0``, however the caller asked for it.
-    """
-
-    left: int | None
-    right: int | None
-    bottom_right: bool
-    """The diagonal ends at a document's last key. False wherever that makes no difference."""
     scale: float
     dropout_rate: float
     checkpoint_name: str
@@ -55,26 +61,10 @@ class Options:
 
 @dataclass(frozen=True)
 class Call:
+    """Planning reads only the shapes and dtypes of the operands."""
+
     operands: Operands
-    segments: Source | None
-    """None if one document fills each row."""
-    lengths: RowLengths
-    max_segments: int | None
-    aligned: bool
-    """Every document is known to have as many keys as queries, as in self-attention."""
+    mask: Mask
     options: Options
-    context_parallel: ContextParallel | None
-    implementations: tuple[str, ...]
-    """In order of preference."""
-    follows_backend: bool
-    """Nobody named an implementation, so JAX's default backend chose it."""
-
-    @property
-    def may_fall_back(self) -> bool:
-        """Whether ``"xla"`` may run what ``"te"`` refuses."""
-        return self.follows_backend or "xla" in self.implementations
-
-    @property
-    def order(self) -> Order | None:
-        """The order of the tokens under context parallelism."""
-        return self.context_parallel._order if self.context_parallel else None
+    devices: int
+    """How many devices probably share the work."""

@@ -6,15 +6,19 @@ from typing import Any, Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from te_compat._src.arguments import scalars
-from te_compat._src.context_parallel import ContextParallel, _read_context_parallel
+from te_compat._src import scalars
+from te_compat._src.context_parallel.settings import (
+    ContextParallel,
+    order_of,
+    read_context_parallel,
+)
 from te_compat._src.jax_ext import meshes
 from te_compat._src.jax_ext.flags import standard_flags
 from te_compat._src.jax_ext.run_time_errors import raise_if
 from te_compat._src.segments import debugging, tags
 from te_compat._src.segments.arrays import Array, is_traced
 from te_compat._src.segments.ids import read_sides
-from te_compat._src.segments.numbering import renumber
+from te_compat._src.segments.numbering import Numbering, renumber
 from te_compat._src.te import bindings
 from te_compat.errors import ArgumentError
 
@@ -73,31 +77,39 @@ def segment_descriptor(
     limit = scalars.segment_limit(max_segments_per_seq)
     pad_id = scalars.pad_id(pad_id)
     packed = scalars.choice("layout", layout, "thd", "bshd") == "thd"
-    parallel = _read_context_parallel(context_parallel)
+    parallel = read_context_parallel(context_parallel)
     if parallel and parallel.load_balanced and parallel.layout != layout:
         raise ArgumentError(
             f"layout is {layout!r}, but context_parallel has the order of {parallel.layout!r}, "
             "which TransformerEngine would misread. Give both one layout; or pass plain ids to "
             "fused_attention, which takes either order."
         )
-    order = parallel._order if parallel else None
+    order = order_of(parallel) if parallel else None
     sides = read_sides("segment_ids", segment_ids)
     given = None if segment_pos is None else _read_positions(segment_pos, sides)
 
-    def renumbered(arguments: Any) -> tuple[list[Array], list[Array], Array]:
-        return renumber(*arguments, pad_id=pad_id, limit=limit, unpacked=not packed, order=order)
+    def renumbered(arguments: Any) -> Numbering:
+        sides, given = arguments
+        if order and given:
+            sides, given = tuple(order.restore_sides(sides)), tuple(order.restore_sides(given))
+        found = renumber(
+            sides, given, pad_id=pad_id, limit=limit, unpacked=not packed, is_restored=bool(order)
+        )
+        if order is None:
+            return found
+        ids, positions = order.reorder_sides(found.ids), order.reorder_sides(found.positions)
+        return found._replace(ids=ids, positions=positions)
 
     debugging.report_bad_rows(renumbered, (sides, given))
-    ids, positions, bad = meshes.with_auto_axes(
-        renumbered, (sides, given), like=(list(sides), list(sides), meshes.Axes(sides[0], slice(1)))
-    )
-    ids_pair, positions_pair = _pair(ids, segment_ids), _pair(positions, segment_ids)
+    like = Numbering._make([list(sides), list(sides), meshes.Axes(sides[0], slice(1))])
+    found = meshes.with_auto_axes(renumbered, (sides, given), like=like)
+    ids_pair, positions_pair = _pair(found.ids, segment_ids), _pair(found.positions, segment_ids)
     tag = (jnp.zeros(0, tags.LAYOUT_DTYPES[layout]),) * 2
     if not bindings.has_descriptor():
         return _Descriptor(tag, (jnp.zeros(0), jnp.zeros(0)), ids_pair, positions_pair)
-    if is_traced(bad):
+    if is_traced(found.bad_rows):
         # TransformerEngine takes the keys' positions and we do not, so only its programs check.
-        checked = _checked(positions_pair[1], bad, renumbered, (sides, given))
+        checked = _checked(positions_pair[1], found.bad_rows, renumbered, (sides, given))
         positions_pair = positions_pair[0], checked
     return bindings.descriptor_from_ids(ids_pair, positions_pair, tag, packed=packed)
 
@@ -145,5 +157,5 @@ def _pair(sides: list[Array], originals: Any) -> _Pair:
 
 
 def _is_sharded(array: Any) -> bool:
-    is_concrete = isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer)
+    is_concrete = isinstance(array, jax.Array) and not is_traced(array)
     return is_concrete and len(array.sharding.device_set) > 1

@@ -2,19 +2,22 @@
 
 import os
 from pathlib import Path
+from typing import TypeVar
 
 from te_compat.errors import ArgumentError
 
 CACHE = "TE_COMPAT_CACHE_DIR"
+_Name = TypeVar("_Name", bound=str)
 
 
-def implementations() -> tuple[str, ...]:
+def implementations(known: tuple[_Name, ...]) -> tuple[_Name, ...]:
     """``TE_COMPAT_IMPLEMENTATION``, in order of preference. Empty if it is not set."""
     value = os.environ.get("TE_COMPAT_IMPLEMENTATION", "")
-    names = tuple(value.lower().replace(",", " ").split())
-    if not set(names) <= {"te", "xla"}:
-        raise ArgumentError(f"TE_COMPAT_IMPLEMENTATION must be te, xla or te,xla, not {value!r}.")
-    return names
+    words = value.lower().replace(",", " ").split()
+    if not set(words) <= set(known):
+        allowed = f"{', '.join(known)} or {','.join(known)}"
+        raise ArgumentError(f"TE_COMPAT_IMPLEMENTATION must be {allowed}, not {value!r}.")
+    return tuple(name for word in words for name in known if name == word)
 
 
 def debug() -> bool:

@@ -6,7 +6,9 @@ import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from te_compat import segment_descriptor
+from te_compat._src.mask import Band, Mask
 from te_compat._src.segments.sources import Segments
+from te_compat._src.segments.spans import Sizes
 
 LENGTHS = 16, 16, 13, 3
 # Two of these ids become equal if a partitioner adds up two copies of them.
@@ -20,8 +22,9 @@ def shifted(array, sides):
 
 
 def spans(ids, _, sides, limit):
-    found = Segments(shifted(ids, sides)).spans(limit, None, False)
-    return found, found.covers(47), found.key_ranges(47, None, 0, False)
+    found = Segments(shifted(ids, sides)).documents(limit, False)
+    ranges = Mask(Band(right=0), found.spans).key_ranges(Sizes(len(ids), 47, 47))
+    return found, found.spans.covers(47), ranges
 
 
 def descriptor(ids, positions, sides, limit):

@@ -20,7 +20,7 @@ from harness.checks import Shape
 from harness.environment import current
 from matrix import ROOT
 from te_compat import ContextParallel, FallbackWarning, UnsupportedError, testing
-from te_compat._src import fallback
+from te_compat._src.dispatch import fallback
 from te_compat._src.te import known_faults
 from te_compat._src.te.trials import running, verdicts
 from tests import meshes

@@ -18,19 +18,15 @@ def read_operands(
     value: Any,
     *,
     bias: Any,
-    mask: Any,
     sinks: Any,
     dropout_key: Any,
     dropout_rate: float,
 ) -> Operands:
     query, key, value = _floats("query", query), _floats("key", key), _floats("value", value)
     _check_qkv(query, key, value)
-    batch, q_length, heads, _ = query.shape
-    logits = batch, heads, q_length, key.shape[1]
+    heads = query.shape[2]
     if bias is not None:
-        bias = _like_logits("bias", _floats("bias", bias, "Pass a bool mask as mask."), logits)
-    if mask is not None:
-        mask = _like_logits("mask", _bools(mask), logits)
+        bias = _like_logits("bias", _floats("bias", bias, "Pass a bool mask as mask."), query, key)
     if sinks is not None:
         sinks = _floats("sinks", sinks)
         if sinks.shape != (heads,):
@@ -45,7 +41,13 @@ def read_operands(
             "To evaluate without dropout, pass dropout_rate=0."
         )
     seed = jax.random.bits(dropout_key, (2,), jnp.uint32) if dropout_rate else None
-    return Operands(query, key, value, bias, sinks, seed, mask)
+    return Operands(query, key, value, bias, sinks, seed)
+
+
+def read_dense_mask(mask: Any, operands: Operands) -> jax.Array | None:
+    if mask is None:
+        return None
+    return _like_logits("mask", _bools(mask), operands.query, operands.key)
 
 
 def _array(name: str, value: Any) -> jax.Array:
@@ -103,7 +105,9 @@ def _check_qkv(query: jax.Array, key: jax.Array, value: jax.Array) -> None:
         )
 
 
-def _like_logits(name: str, array: jax.Array, logits: tuple[int, ...]) -> jax.Array:
+def _like_logits(name: str, array: jax.Array, query: jax.Array, key: jax.Array) -> jax.Array:
+    batch, q_length, heads, _ = query.shape
+    logits = batch, heads, q_length, key.shape[1]
     shape = (1,) * (4 - array.ndim) + array.shape
     if array.ndim > 4 or any(n not in (1, full) for n, full in zip(shape, logits, strict=True)):
         hint = " Add the axis of the heads with [:, None]." * (array.ndim == 3)

@@ -5,8 +5,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from te_compat._src.arguments import scalars
+from te_compat._src import scalars
 from te_compat._src.call import Operands, Options
+from te_compat._src.mask import Band
+from te_compat._src.segments.spans import Sizes
 from te_compat.errors import ArgumentError, ArgumentTypeError
 
 
@@ -17,22 +19,10 @@ def read_dropout_rate(value: Any) -> float:
     return rate
 
 
-def read_options(
-    operands: Operands,
-    *,
-    is_causal: Any,
-    causal_alignment: Any,
-    local_window_size: Any,
-    scale: Any,
-    logits_soft_cap: Any,
-    return_residual: Any,
-    return_max_logit: Any,
-    dropout_rate: float,
-    checkpoint_name: str,
-    aligned: bool,
-) -> Options:
-    """With `aligned`, every document has as many keys as queries."""
-    q_length, kv_length = operands.query.shape[1], operands.key.shape[1]
+def read_band(
+    sizes: Sizes, is_causal: Any, causal_alignment: Any, local_window_size: Any, *, aligned: bool
+) -> Band:
+    q_length, kv_length = sizes.q_length, sizes.kv_length
     longest = max(q_length, kv_length)
     left, right = (
         None if bound is None or bound >= longest - 1 else bound
@@ -50,10 +40,20 @@ def read_options(
             'causal_alignment="bottom_right", with key_value_seq_lengths if the cache is not full. '
             'For the first key, pass causal_alignment="top_left".'
         )
+    return Band(left, right, causal_alignment == "bottom_right" and banded and not aligned, aligned)
+
+
+def read_options(
+    operands: Operands,
+    *,
+    scale: Any,
+    logits_soft_cap: Any,
+    return_residual: Any,
+    return_max_logit: Any,
+    dropout_rate: float,
+    checkpoint_name: str,
+) -> Options:
     return Options(
-        left=left,
-        right=right,
-        bottom_right=causal_alignment == "bottom_right" and banded and not aligned,
         scale=operands.query.shape[3] ** -0.5 if scale is None else scalars.real("scale", scale),
         dropout_rate=dropout_rate,
         checkpoint_name=checkpoint_name,

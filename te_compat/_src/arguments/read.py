@@ -1,22 +1,56 @@
-"""From the arguments of `fused_attention` to a `Call`."""
+"""From the arguments of `fused_attention` to checked `Arguments`."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
-from te_compat._src.arguments import scalars
-from te_compat._src.arguments.context import check_context_parallel
-from te_compat._src.arguments.holes import fill_holes
-from te_compat._src.arguments.implementation import read_implementations
-from te_compat._src.arguments.operands import read_operands
-from te_compat._src.arguments.options import read_dropout_rate, read_options, with_traced_scale
-from te_compat._src.arguments.row_lengths import read_row_lengths
-from te_compat._src.call import Call
-from te_compat._src.context_parallel import _read_context_parallel
+import jax
+
+from te_compat._src import scalars
+from te_compat._src.arguments.documents import fill_holes, read_row_lengths
+from te_compat._src.arguments.operands import read_dense_mask, read_operands
+from te_compat._src.arguments.options import (
+    read_band,
+    read_dropout_rate,
+    read_options,
+    with_traced_scale,
+)
+from te_compat._src.call import Operands, Options
+from te_compat._src.context_parallel import sharding
+from te_compat._src.context_parallel.settings import (
+    ContextParallel,
+    order_of,
+    read_context_parallel,
+    runs_in_steps,
+)
+from te_compat._src.implementations import Choice, read_implementations
+from te_compat._src.mask import Band
 from te_compat._src.segments.arrays import is_traced
-from te_compat._src.segments.sources import read_source
+from te_compat._src.segments.sources import Source, read_source
+from te_compat._src.segments.spans import RowLengths
 
 
-def read_call(
+@partial(
+    jax.tree_util.register_dataclass,
+    data_fields=["operands", "segments", "lengths", "dense"],
+    meta_fields=["max_segments", "band", "options", "context_parallel", "choice"],
+)
+@dataclass(frozen=True)
+class Arguments:
+    """Checked, but the documents are not found yet: that must run under the compiler's sharding."""
+
+    operands: Operands
+    segments: Source | None
+    lengths: RowLengths
+    dense: jax.Array | None
+    max_segments: int | None
+    band: Band
+    options: Options
+    context_parallel: ContextParallel | None
+    choice: Choice
+
+
+def read_arguments(
     query: Any,
     key: Any,
     value: Any,
@@ -41,8 +75,8 @@ def read_call(
     return_max_logit: Any = False,
     implementation: Any = None,
     checkpoint_name: str = "context",  # TransformerEngine's name for its residuals.
-) -> Call:
-    implementations, follows_backend = read_implementations(implementation)
+) -> Arguments:
+    choice = read_implementations(implementation)
     max_segments = scalars.segment_limit(max_segments_per_seq)
     pad_id = scalars.pad_id(pad_id)
     dropout_rate = read_dropout_rate(dropout_rate)
@@ -51,49 +85,43 @@ def read_call(
         key,
         value,
         bias=bias,
-        mask=mask,
         sinks=sinks,
         dropout_key=dropout_key,
         dropout_rate=dropout_rate,
     )
+    dense = read_dense_mask(mask, operands)
     if is_traced(scale):
         operands, scale = with_traced_scale(operands, scale), None
-    sizes = len(operands.query), operands.query.shape[1], operands.key.shape[1]
-    parallel = _read_context_parallel(context_parallel)
+    sizes, parallel = operands.sizes, read_context_parallel(context_parallel)
     if parallel:
-        check_context_parallel(parallel, operands)
-    lengths = read_row_lengths(query_seq_lengths, key_value_seq_lengths, *sizes)
-    source = None if segments is None else read_source(segments, pad_id, *sizes)
-    source, operands = fill_holes(source, operands, parallel._order if parallel else None)
+        sharding.check(parallel, operands)
+    lengths = read_row_lengths(query_seq_lengths, key_value_seq_lengths, sizes)
+    source = None if segments is None else read_source(segments, pad_id, sizes)
+    filled = fill_holes(source, dense, order_of(parallel) if parallel else None)
     if parallel and not lengths.are_equal:
         # Steps need the same documents on both sides. Every strategy takes the same order.
         parallel = replace(parallel, strategy="all_to_all")
-    if source is None or (parallel and parallel._runs_in_steps):
+    if filled.source is None or runs_in_steps(parallel):
         # A ring or an all-gather checks at run time that the two sides have the same documents.
-        aligned = sizes[1] == sizes[2] and lengths.are_equal
+        aligned = sizes.q_length == sizes.kv_length and lengths.are_equal
     else:
-        aligned = source.is_self_attention and lengths.are_equal
-    options = read_options(
-        operands,
-        is_causal=is_causal,
-        causal_alignment=causal_alignment,
-        local_window_size=local_window_size,
-        scale=scale,
-        logits_soft_cap=logits_soft_cap,
-        return_residual=return_residual,
-        return_max_logit=return_max_logit,
-        dropout_rate=dropout_rate,
-        checkpoint_name=checkpoint_name,
-        aligned=aligned,
-    )
-    return Call(
+        aligned = filled.source.is_self_attention and lengths.are_equal
+    return Arguments(
         operands=operands,
-        segments=source,
+        segments=filled.source,
         lengths=lengths,
+        dense=filled.dense,
         max_segments=max_segments,
-        aligned=aligned,
-        options=options,
+        band=read_band(sizes, is_causal, causal_alignment, local_window_size, aligned=aligned),
+        options=read_options(
+            operands,
+            scale=scale,
+            logits_soft_cap=logits_soft_cap,
+            return_residual=return_residual,
+            return_max_logit=return_max_logit,
+            dropout_rate=dropout_rate,
+            checkpoint_name=checkpoint_name,
+        ),
         context_parallel=parallel,
-        implementations=implementations,
-        follows_backend=follows_backend,
+        choice=choice,
     )

@@ -1,10 +1,5 @@
 """Checks which calls `fused_attention` accepts here, and whether one gives the right numbers."""
 
-import contextlib
-import logging
-import logging.handlers
-import re
-from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -13,6 +8,7 @@ import numpy as np
 
 from te_compat import fused_attention
 from te_compat._src import self_check
+from te_compat._src.plan import recorded_plans
 
 _BATCH, _LENGTH, _HEADS = 2, 256, 4
 _PACKED: dict[str, Any] = {"max_segments_per_seq": 4, "is_causal": True, "implementation": "te"}
@@ -85,23 +81,9 @@ def plan(feature: Feature, backward: bool) -> str | None:
         return jax.tree.leaves(results)[0].sum()
 
     ids = [jax.ShapeDtypeStruct((_BATCH, _LENGTH), jnp.int32)] * feature.id_arrays
-    with _logged_routes() as routes:
+    with recorded_plans() as plans:
         jax.eval_shape(jax.grad(total) if backward else total, operands, ids)
-    named = (re.search(r"\), with (.*?), because ", route.getMessage()) for route in routes)
-    return next((match[1] for match in named if match), None)
-
-
-@contextlib.contextmanager
-def _logged_routes() -> Iterator[list[logging.LogRecord]]:
-    logger, handler = logging.getLogger("te_compat"), logging.handlers.BufferingHandler(100)
-    level = logger.level
-    logger.setLevel(logging.INFO)
-    logger.addHandler(handler)
-    try:
-        yield handler.buffer
-    finally:
-        logger.removeHandler(handler)
-        logger.setLevel(level)
+    return " and ".join(plans[0].polyfills) or None
 
 
 def errors_against_oracle() -> dict[str, float]:

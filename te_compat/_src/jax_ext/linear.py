@@ -1,10 +1,13 @@
-"""A gradient rule for a function that only moves an array's entries."""
+"""Gradient rules for functions that only move or overwrite an array's entries."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
+from te_compat._src.jax_ext import meshes
 from te_compat._src.jax_ext.flags import standard_flags
 
 Move = Callable[..., jax.Array]
@@ -28,3 +31,22 @@ def with_transpose(function: Move, transpose: Move) -> Move:
 
     moved.defvjp(forward, backward, symbolic_zeros=True)
     return moved
+
+
+def overwritten(array: jax.Array, where: jax.Array, value: float) -> jax.Array:
+    """`array` with `value` at these entries, which must have no effect on any gradient.
+
+    The gradient then passes through as it is, which spares a second pass over the array.
+    """
+    return _overwritten(value, *meshes.vary_together((array, where)))
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+@standard_flags()
+def _overwritten(value: float, array: jax.Array, where: jax.Array) -> jax.Array:
+    return jnp.where(where, value, array)
+
+
+@_overwritten.defjvp
+def _pass_through(value: float, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    return _overwritten(value, *primals), tangents[0]

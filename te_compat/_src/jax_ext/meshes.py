@@ -1,7 +1,6 @@
 """Finding the caller's mesh, hiding it, and working under its explicit and manual axes."""
 
 import contextlib
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -41,16 +40,6 @@ def automatic_axes(array: Any) -> dict[str, int]:
     mesh = mesh_of(array)
     sizes = {} if mesh is None else dict(mesh.shape)
     return {axis: size for axis, size in sizes.items() if not is_mapped_over(axis)}
-
-
-def head_shards(query: Any, context_axis: str) -> int:
-    """Into how many shards the heads are cut. Where that is hidden, as under ``jit``, into how many
-    they must be for each device to have work, because the batch is too small. It affects only time.
-    """
-    if isinstance(query, jax.Array) and not isinstance(query, jax.core.Tracer):
-        return query.shape[2] // query.sharding.shard_shape(query.shape)[2]
-    others = math.prod(n for axis, n in automatic_axes(query).items() if axis != context_axis)
-    return others // math.gcd(others, len(query))
 
 
 def shows_sharded_tokens(query: Any) -> bool:

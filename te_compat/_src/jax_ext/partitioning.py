@@ -41,6 +41,11 @@ class OnShard(Generic[In, Out]):
     out_labels: Any
 
 
+def labelled(kind: Callable[..., Any], **labels: Any) -> Any:
+    """A named tuple of this `kind` that holds labels in place of arrays."""
+    return kind(**labels)
+
+
 def labels_of(arrays: Any, labels: Any) -> list[str]:
     """The labels of each leaf of `arrays`. Those of an array that is None are left out."""
 

@@ -115,7 +115,8 @@ def _attention_fn(
             "Leave precision out, and set jax_default_matmul_precision for the whole step",
         )
         batch = query.shape[:-3]
-        carried, mask, is_bad = flax_masks.read(mask, query, key)
+        reading = flax_masks.read(mask, query, key)
+        carried, mask, is_bad = reading.segments, reading.keeps, reading.is_bad
         if carried is not None and segments is not None:
             raise ArgumentError("Both mask and segments hold segments. Pass one of them.")
         segments = _with_one_batch_axis(segments if carried is None else carried, batch)

@@ -12,10 +12,14 @@ from functools import partial
 
 import jax
 
-from te_compat._src.call import Call, Results
-from te_compat._src.dispatch import attend
+from te_compat._src.arguments.read import Arguments
+from te_compat._src.call import Results
+from te_compat._src.context_parallel.settings import order_of, runs_in_steps
+from te_compat._src.dispatch.running import attend, make_call
+from te_compat._src.implementations import Choice
 from te_compat._src.jax_ext import control_flow, meshes
-from te_compat._src.segments import masks
+from te_compat._src.layers import mask_documents
+from te_compat._src.mask import Mask
 from te_compat._src.segments.arrays import Array, on_host
 from te_compat._src.segments.spans import RowLengths
 from te_compat._src.te.kernel_call import KernelCall
@@ -26,12 +30,12 @@ _MOST_LOGITS = 2**29
 does not."""
 
 
-def attend_masked(read: Callable[..., Call], allowed: Array, bottom_right: bool) -> Results:
-    """``read(segments, **changes)`` makes the call. `allowed` is ``[batch, heads or 1, q, kv]``."""
+def attend_masked(read: Callable[..., Arguments], allowed: Array, bottom_right: bool) -> Results:
+    """`read` takes the segments and any changes. `allowed` is ``[batch, heads or 1, q, kv]``."""
     plain = read(None)
     if on_host(allowed) and allowed.all():
         return attend(plain)
-    if plain.context_parallel and plain.context_parallel._runs_in_steps:
+    if runs_in_steps(plain.context_parallel):
         raise UnsupportedError(
             feature="context parallelism by ring or all-gather with a dense mask",
             needs="segment ids or a descriptor",
@@ -39,56 +43,61 @@ def attend_masked(read: Callable[..., Call], allowed: Array, bottom_right: bool)
             mend='Pass segment_descriptor(ids, positions), or use the strategy "all_to_all".',
         )
 
-    left, right = plain.options.left, plain.options.right
+    left, right = plain.band.left, plain.band.right
     ends = RowLengths()
     if bottom_right and right is not None:
         # That diagonal goes through a row's last query and key that are not padding.
-        find_ends = partial(masks.ends, order=plain.order)
-        ends = meshes.with_auto_axes(find_ends, allowed, like=RowLengths(0, 0))
+        order = order_of(plain.context_parallel) if plain.context_parallel else None
+        find_ends = partial(mask_documents.ends, order=order)
+        ends = meshes.with_auto_axes(find_ends, allowed, like=0)
     masked = read(None, mask=allowed, query_seq_lengths=ends.query, key_value_seq_lengths=ends.key)
-    kernel = _kernel_for_documents(plain)
-    if allowed.shape[1] > 1 or plain.context_parallel or kernel is None:
+    kernel = (
+        None if allowed.shape[1] > 1 or plain.context_parallel else _kernel_for_documents(plain)
+    )
+    if kernel is None:
         return attend(masked)
     # Without a packed kernel each document takes a row. A mask's padding may be a second one.
     limit = None if on_host(allowed) or kernel.packed else 2
 
     def by_documents(left: int | None, otherwise: Callable[[], Results]) -> Results:
-        def find(arrays: tuple[Array, RowLengths]) -> tuple[tuple[Array, Array], Array]:
-            band = masks.Band(left, right, arrays[1])
-            return masks.documents(arrays[0][:, 0], band, plain.options.left, limit)
+        def find(arrays: tuple[Array, RowLengths]) -> mask_documents.Found:
+            allowed, ends = arrays
+            band = replace(plain.band, left=left)
+            return mask_documents.documents(allowed[:, 0], plain.band, band, ends, limit)
 
-        ids, bad = meshes.with_auto_axes(find, (allowed, ends), like=((0, 0), 0))
+        found = meshes.with_auto_axes(find, (allowed, ends), like=0)
         changes = {"max_segments_per_seq": limit, "local_window_size": (left, right), "pad_id": 0}
-        return _either(bad, otherwise, lambda: attend(read(ids, **changes)))
+        return _either(found.failed, otherwise, lambda: attend(read(found.ids, **changes)))
 
     if on_host(allowed) or _logits(plain) <= _MOST_LOGITS * kernel.devices:
         return by_documents(left, lambda: attend(masked))
-    if masked.may_fall_back:
-        masked = replace(masked, implementations=("xla",), follows_backend=False)
+    if masked.choice.portable:
+        masked = replace(masked, choice=Choice(masked.choice.portable))
     if not left:
         return by_documents(left, lambda: attend(masked))
     # A window of (w, 0) sees w + 1 keys, and is often passed with a mask that means w.
     return by_documents(left, lambda: by_documents(left - 1, lambda: attend(masked)))
 
 
-def _kernel_for_documents(call: Call) -> KernelCall | None:
+def _kernel_for_documents(arguments: Arguments) -> KernelCall | None:
     """The kernel that would serve a few documents in a row, if that beats passing the mask."""
-    if call.implementations[0] != "te" or call.operands.bias is not None:
+    if not arguments.choice.first.is_kernel or arguments.operands.bias is not None:
         return None
-    from te_compat._src.te import describe, plan, refusals
+    from te_compat._src.te import describe, planner, refusals
 
     try:
         refusals.require_installation()
-        wanted = describe.describe(call, None, None)
-        documents = replace(wanted, layout="packed", slots=2, aligned=False, starts_at_zero=False)
-        kernel = plan.make_plan(documents).route.kernel
+        mask = Mask(replace(arguments.band, aligned=False))
+        wanted = describe.describe(make_call(arguments, arguments.operands, mask), None)
+        documents = replace(wanted, layout="packed", slots=2, starts_at_zero=False)
+        kernel = planner.find_route(documents).kernel
     except UnsupportedError:
         return None
     return None if kernel.layout == "full" else kernel
 
 
-def _logits(call: Call) -> int:
-    return math.prod(call.operands.query.shape[:3]) * call.operands.key.shape[1]
+def _logits(arguments: Arguments) -> int:
+    return math.prod(arguments.operands.sizes) * arguments.operands.query.shape[2]
 
 
 def _either(flags: Array, if_any: Callable[[], Results], if_none: Callable[[], Results]) -> Results:

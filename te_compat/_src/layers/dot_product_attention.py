@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from te_compat._src.arguments import scalars
-from te_compat._src.arguments.read import read_call
-from te_compat._src.call import Call, Results
-from te_compat._src.context_parallel import ContextParallel, _read_context_parallel
-from te_compat._src.dispatch import attend
+from te_compat._src import scalars
+from te_compat._src.arguments.read import Arguments, read_arguments
+from te_compat._src.call import Results
+from te_compat._src.context_parallel.settings import ContextParallel, read_context_parallel
+from te_compat._src.dispatch.running import attend
 from te_compat._src.jax_ext.flags import standard_flags
 from te_compat._src.layers import te_fields
 from te_compat._src.layers.dense_masks import attend_masked
@@ -116,21 +116,21 @@ class DotProductAttention(nn.Module):
             if self.is_initializing() and not te_fields.fit(query, key, segments, parallel):
                 # The parameters do not depend on the inputs, so init takes stand-ins of any size.
                 read(None)
-                output = jnp.full((*query.shape[:3], value.shape[3]), jnp.nan, query.dtype)
-                max_logit: jax.Array | None = jnp.full(query.shape[2], jnp.nan, jnp.float32)
+                results = Results(
+                    output=jnp.full((*query.shape[:3], value.shape[3]), jnp.nan, query.dtype),
+                    max_logit=jnp.full(query.shape[2], jnp.nan, jnp.float32),
+                )
             else:
-                read = partial(read, context_parallel=parallel)
-                output, _, max_logit = self._attend(read, segments)
-            output = self._swapped(output)
-        return (output, max_logit) if self.return_max_logit else output
+                results = self._attend(partial(read, context_parallel=parallel), segments)
+            output = self._swapped(results.output)
+        return (output, results.max_logit) if self.return_max_logit else output
 
-    def _attend(self, read: Callable[..., Call], segments: Any) -> Results:
+    def _attend(self, read: Callable[..., Arguments], segments: Any) -> Results:
         if not te_fields.is_dense_mask(segments):
             return attend(read(segments))
-        query, key = read(None).operands[:2]
-        batch, q_length, heads, _ = query.shape
-        allowed = te_fields.allowed_by(segments, batch, heads, q_length, key.shape[1])
-        alignment = te_fields.band(self.attn_mask_type, self.window_size).alignment
+        operands = read(None).operands
+        allowed = te_fields.allowed_by(segments, operands.sizes, heads=operands.query.shape[2])
+        alignment = te_fields.mask_options(self.attn_mask_type, self.window_size).alignment
         return attend_masked(read, allowed, alignment == "bottom_right")
 
     def _swapped(self, array: Any) -> Any:
@@ -148,8 +148,8 @@ class DotProductAttention(nn.Module):
 
     def _reader(
         self, query: Any, key: Any, value: Any, bias: Any, deterministic: Any
-    ) -> Callable[..., Call]:
-        """`read_call` with the fields bound, which leaves it to be given the segments."""
+    ) -> Callable[..., Arguments]:
+        """`read_arguments` with the fields bound, which leaves it to be given the segments."""
         _, _, heads, size = query.shape
         if self.dtype is not None and np.dtype(self.dtype) != query.dtype:
             raise ArgumentError(
@@ -164,17 +164,17 @@ class DotProductAttention(nn.Module):
         scale = size**-0.5 if self.scale_factor is None else self.scale_factor
         rate = scalars.real("attention_dropout", self.attention_dropout)
         rate = 0.0 if scalars.flag("deterministic", deterministic) else rate
-        band = te_fields.band(self.attn_mask_type, self.window_size)
-        te_fields.check_lone_query(band, query.shape[1], key.shape[1])
+        mask = te_fields.mask_options(self.attn_mask_type, self.window_size)
+        te_fields.check_lone_query(mask, query.shape[1], key.shape[1])
         return partial(
-            read_call,
+            read_arguments,
             query,
             key,
             value,
             max_segments_per_seq=self.max_segments_per_seq,
-            is_causal=band.is_causal,
-            causal_alignment=band.alignment,
-            local_window_size=band.window,
+            is_causal=mask.is_causal,
+            causal_alignment=mask.alignment,
+            local_window_size=mask.window,
             scale=scale,
             bias=te_fields.post_scale_bias(self.attn_bias_type, bias, scale),
             sinks=self._sinks(heads),
@@ -201,4 +201,4 @@ class DotProductAttention(nn.Module):
             raise ArgumentError(
                 "context_parallel stands in for the other context_parallel fields. Leave them out."
             )
-        return _read_context_parallel(self.context_parallel)
+        return read_context_parallel(self.context_parallel)

@@ -6,12 +6,13 @@ from typing import Any, Literal, NamedTuple
 import jax
 import numpy as np
 
-from te_compat._src.arguments import scalars
-from te_compat._src.context_parallel import ContextParallel
+from te_compat._src import scalars
+from te_compat._src.context_parallel.settings import ContextParallel, order_of
 from te_compat._src.jax_ext import meshes
 from te_compat._src.segments.arrays import Array, as_array, namespace
 from te_compat._src.segments.ids import read_sides
 from te_compat._src.segments.sources import is_descriptor
+from te_compat._src.segments.spans import Sizes
 from te_compat.errors import ArgumentError, ArgumentTypeError
 
 _MASK_TYPES = {
@@ -41,13 +42,13 @@ def word(name: str, value: Any, *allowed: str) -> str:
     return scalars.choice(name, value.lower() if isinstance(value, str) else value, *allowed)
 
 
-class Band(NamedTuple):
+class MaskOptions(NamedTuple):
     is_causal: bool
     alignment: str
     window: tuple[int | None, int | None]
 
 
-def band(attn_mask_type: Any, window_size: Any) -> Band:
+def mask_options(attn_mask_type: Any, window_size: Any) -> MaskOptions:
     """Whether there is padding is for the descriptor to say, whatever the mask type says."""
     causal, alignment = _MASK_TYPES[word("attn_mask_type", attn_mask_type, *_MASK_TYPES)]
     window_size = (-1, -1) if window_size is None else window_size
@@ -57,11 +58,11 @@ def band(attn_mask_type: Any, window_size: Any) -> Band:
         )
     bounds = (scalars.integer("window_size", bound, least=-1) for bound in window_size)
     left, right = (None if bound < 0 else bound for bound in bounds)
-    return Band(causal, alignment, (left, 0 if causal else right))
+    return MaskOptions(causal, alignment, (left, 0 if causal else right))
 
 
-def check_lone_query(band: Band, q_length: int, kv_length: int) -> None:
-    if q_length == 1 < kv_length and band.alignment == "top_left" and band.window != (None, None):
+def check_lone_query(mask: MaskOptions, q_length: int, kv_length: int) -> None:
+    if q_length == 1 < kv_length and mask.alignment == "top_left" and mask.window != (None, None):
         raise ArgumentError(
             f"One query over {kv_length} keys may stand at the first key or at the last, and "
             "causality or a window depends on which. To decode, pass attn_mask_type="
@@ -77,7 +78,7 @@ def is_dense_mask(segments: Any) -> bool:
 def fit(query: Any, key: Any, segments: Any, parallel: ContextParallel | None) -> bool:
     """Whether the query and key have the sizes that the segments and the ranks ask for."""
     (batch, q_length), kv_length = query.shape[:2], key.shape[1]
-    if parallel and not parallel._order.fits(q_length):
+    if parallel and not order_of(parallel).fits(q_length):
         return False
     if is_dense_mask(segments):
         found, wanted = segments.shape[:1] + segments.shape[-2:], (batch, q_length, kv_length)
@@ -131,7 +132,7 @@ def post_scale_bias(attn_bias_type: Any, bias: Any, scale: float) -> Any:
     return bias * scale if kind == "pre_scale_bias" else bias
 
 
-def allowed_by(mask: Any, batch: int, heads: int, q_length: int, kv_length: int) -> Array:
+def allowed_by(mask: Any, sizes: Sizes, heads: int) -> Array:
     """``bool[batch, heads or 1, q, kv]`` from a dense mask, in which nonzero hides a key."""
     mask = as_array("mask", mask)
     if mask.dtype.kind not in "biu":
@@ -142,14 +143,16 @@ def allowed_by(mask: Any, batch: int, heads: int, q_length: int, kv_length: int)
         )
     # Further axes after the batch, as in [batch, 1, 1, q, kv], all count as the heads.
     shape = (*mask.shape[:1], math.prod(mask.shape[1:-2]), *mask.shape[-2:])
-    full = batch, heads, q_length, kv_length
+    full = sizes.batch, heads, sizes.q_length, sizes.kv_length
     if mask.ndim < 4 or any(n not in (1, m) for n, m in zip(shape, full, strict=True)):
         raise ArgumentError(
             f"A dense mask must broadcast to [batch, heads, q_length, kv_length] = {full}, and "
             f"have all four axes, but has shape {mask.shape}. Pass segment ids as integers of "
             "shape [batch, length]."
         )
-    return namespace(mask).broadcast_to(mask.reshape(shape) == 0, (batch, shape[1], *full[2:]))
+    return namespace(mask).broadcast_to(
+        mask.reshape(shape) == 0, (sizes.batch, shape[1], *full[2:])
+    )
 
 
 def strategy(value: Any) -> Literal["ring", "all_gather", "all_to_all"]:

@@ -9,7 +9,7 @@ from te_compat._src.segments.arrays import Array, on_host
 from te_compat.errors import SegmentError
 
 
-class Fault(NamedTuple):
+class RowFault(NamedTuple):
     rows: Array
     """Which rows have this fault, ``bool[batch]``."""
     cause: Callable[[int], str]
@@ -17,7 +17,7 @@ class Fault(NamedTuple):
     suggestion: str
 
 
-def find_bad_rows(faults: Iterable[Fault]) -> Array:
+def find_bad_rows(faults: Iterable[RowFault]) -> Array:
     """Raise for the first row that is known to be bad; for traced ids, return the flags."""
     faults = list(faults)
     known = [fault for fault in faults if on_host(fault.rows) and fault.rows.any()]
@@ -28,11 +28,11 @@ def find_bad_rows(faults: Iterable[Fault]) -> Array:
     return functools.reduce(operator.or_, (fault.rows for fault in faults))
 
 
-def over_limit(count: Array, limit: int | None, side: str) -> list[Fault]:
+def over_limit(count: Array, limit: int | None, side: str) -> list[RowFault]:
     if limit is None:
         return []
     return [
-        Fault(
+        RowFault(
             count > limit,
             lambda row: f"{count[row]} documents, limit {limit}{side}",
             "Raise max_segments_per_seq (check_segments returns the value that a batch needs), "
@@ -41,9 +41,9 @@ def over_limit(count: Array, limit: int | None, side: str) -> list[Fault]:
     ]
 
 
-def unequal_sides(*pairs: tuple[Array, Array]) -> Fault:
+def unequal_sides(*pairs: tuple[Array, Array]) -> RowFault:
     """A ring or an all-gather needs self-attention, which traced sides show only at run time."""
-    return Fault(
+    return RowFault(
         functools.reduce(operator.or_, ((q != kv).any(axis=1) for q, kv in pairs)),
         lambda _: "queries and keys have different documents, under context parallelism",
         'Cross-attention needs strategy="all_to_all".',

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from te_compat._src.arguments import scalars
+from te_compat._src import scalars
 from te_compat._src.segments import holes
 from te_compat._src.segments.arrays import on_host
 from te_compat._src.segments.bad_rows import find_bad_rows

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from te_compat._src.arguments import scalars
+from te_compat._src import scalars
 from te_compat._src.segments.arrays import (
     Array,
     as_array,
@@ -19,7 +19,7 @@ from te_compat._src.segments.arrays import (
     put,
     take,
 )
-from te_compat._src.segments.bad_rows import Fault, find_bad_rows
+from te_compat._src.segments.bad_rows import RowFault, find_bad_rows
 from te_compat._src.segments.lengths import as_int32
 from te_compat.errors import ArgumentError
 
@@ -122,7 +122,7 @@ def _from_positions(positions: Array) -> Array:
         "Make the positions of padding negative, and count every document from the same number. "
         "If positions jump or repeat inside a document, as in M-RoPE, pass lengths instead."
     )
-    bad = find_bad_rows([Fault(odd.any(axis=1), cause, way_out)])
+    bad = find_bad_rows([RowFault(odd.any(axis=1), cause, way_out)])
     return _spoiled(xp.where(real, cumsum(opens), 0), bad)
 
 
@@ -136,12 +136,12 @@ def _from_offsets(offsets: Array, length: int) -> Array:
     highest = cummax(offsets)
     # Filling is 0 or less, and only more of it may follow.
     is_filling = cummax(offsets[:, ::-1])[:, ::-1] <= 0
-    backwards = Fault(
+    backwards = RowFault(
         ((offsets < highest) & ~is_filling).any(axis=1) | (offsets[:, 0] < 0),
         lambda _: "its cu_seqlens are negative or decrease",
         "Give the running sum of the lengths, starting with 0; or pass the lengths as lengths.",
     )
-    late = Fault(
+    late = RowFault(
         offsets[:, 0] > 0,
         lambda row: (
             f"its cu_seqlens start with {offsets[row, 0]}, so the tokens before that may be a "
@@ -152,9 +152,9 @@ def _from_offsets(offsets: Array, length: int) -> Array:
     return _from_extents(highest[:, :-1], highest[:, 1:], length, [backwards, late])
 
 
-def _from_extents(starts: Array, ends: Array, length: int, faults: list[Fault]) -> Array:
+def _from_extents(starts: Array, ends: Array, length: int, faults: list[RowFault]) -> Array:
     xp = namespace(starts, ends)
-    too_long = Fault(
+    too_long = RowFault(
         ends[:, -1] > length,
         lambda _: f"its documents take more than the {length} tokens of a row",
         "Pass the rows' true length, and count each row's tokens from its own start.",

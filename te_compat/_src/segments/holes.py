@@ -5,16 +5,16 @@ have one is known only at run time, and a route for that would slow every call. 
 """
 
 from te_compat._src.segments.arrays import Array, columns, last_before, previous, take
-from te_compat._src.segments.bad_rows import Fault
+from te_compat._src.segments.bad_rows import RowFault
 from te_compat._src.segments.ids import Ids
 from te_compat._src.segments.runs import Runs
 
 
-def fault(runs: Runs) -> Fault:
+def fault(runs: Runs) -> RowFault:
     return _fault(runs, runs.opens & repeats_last_id(runs.ids))
 
 
-def fault_from_extents(runs: Runs, start: Array, length: Array) -> Fault:
+def fault_from_extents(runs: Runs, start: Array, length: Array) -> RowFault:
     """The same without a scan along the row: neighbouring runs with one id have a hole between."""
     ids = take(runs.ids.values, start)
     return _fault(runs, (ids == previous(ids)) & (columns(ids) > 0) & (length > 0))
@@ -26,8 +26,8 @@ def repeats_last_id(ids: Ids) -> Array:
     return ids.real & (before >= 0) & (take(ids.values, before) == ids.values)
 
 
-def _fault(runs: Runs, follows_a_hole: Array) -> Fault:
-    return Fault(
+def _fault(runs: Runs, follows_a_hole: Array) -> RowFault:
+    return RowFault(
         follows_a_hole.any(axis=1),
         lambda _: f"padding inside a document{runs.ids.side}",
         "Give that padding the document's id, and hide it with mask=real[:, None, None, :]. If "

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from te_compat._src.segments.arrays import Array, as_array, namespace, on_host
-from te_compat._src.segments.bad_rows import Fault
+from te_compat._src.segments.bad_rows import RowFault
 from te_compat.errors import ArgumentError, ArgumentTypeError
 
 QUERY_SIDE, KEY_SIDE = " on the query side", " on the key side"
@@ -20,7 +20,7 @@ class Ids(NamedTuple):
     values: Array
     real: Array
     """False at padding."""
-    faults: list[Fault]
+    faults: list[RowFault]
     side: str
     """Names the side in messages; empty for self-attention."""
     doubts_zero: bool
@@ -104,7 +104,7 @@ def _classify(values: Array, given_pad_id: int | None, side: str, for_jit: bool)
         padding = negative | (values == values.dtype.type(pad_id))
     ambiguous = negative.any(axis=1) & (values == 0).any(axis=1) & (pad_id == 0)
     faults.append(
-        Fault(
+        RowFault(
             ambiguous,
             lambda _: f"both 0 and negative ids{side}, so 0 may be padding or a document",
             "Pass pad_id=-1 if documents are numbered from 0; else pad with one value.",
@@ -113,8 +113,10 @@ def _classify(values: Array, given_pad_id: int | None, side: str, for_jit: bool)
     return Ids(values, ~padding, faults, side, doubts_zero)
 
 
-def _odd_values(values: Array, odd: Array, cause: str, suggestion: str) -> Fault:
-    return Fault(odd.any(axis=1), lambda row: f"id {values[row][odd[row]][0]} {cause}", suggestion)
+def _odd_values(values: Array, odd: Array, cause: str, suggestion: str) -> RowFault:
+    return RowFault(
+        odd.any(axis=1), lambda row: f"id {values[row][odd[row]][0]} {cause}", suggestion
+    )
 
 
 def sort_keys(*sides: Ids) -> list[Array]:

@@ -14,11 +14,10 @@ from te_compat._src.segments.arrays import (
     previous,
     put,
 )
-from te_compat._src.segments.bad_rows import Fault, find_bad_rows, over_limit, unequal_sides
+from te_compat._src.segments.bad_rows import RowFault, find_bad_rows, over_limit, unequal_sides
 from te_compat._src.segments.ids import KEY_SIDE, QUERY_SIDE
-from te_compat._src.segments.orders import Order
 from te_compat._src.segments.runs import slots_for
-from te_compat._src.segments.spans import Spans
+from te_compat._src.segments.spans import Documents, Sizes, Spans, without_bad_rows
 from te_compat.errors import ArgumentError, ArgumentTypeError
 
 
@@ -41,7 +40,7 @@ class Lengths(NamedTuple):
     def is_right_padded(self) -> bool:
         return self.starts is None
 
-    def spans(self, limit: int | None, order: Order | None, same_sides: bool) -> Spans:
+    def documents(self, limit: int | None, same_sides: bool) -> Documents:
         xp = namespace(*self.lengths, *(self.starts or ()))
         starts = self.starts or (xp.zeros_like(self.lengths[0]), xp.zeros_like(self.lengths[1]))
         faults = [unequal_sides(self.lengths, starts)] if same_sides else []
@@ -61,14 +60,14 @@ class Lengths(NamedTuple):
         start = xp.where(self.lengths[0] > 0, starts[0], self.row_lengths[0]).min(axis=1)
         end = xp.where(self.lengths[0] > 0, starts[0] + self.lengths[0], 0).max(axis=1)
         column = xp.arange(self.row_lengths[0], dtype=np.int32)
-        return spans.without(bad, (start[:, None] <= column) & (column < end[:, None]))
+        return without_bad_rows(spans, bad, (start[:, None] <= column) & (column < end[:, None]))
 
 
-def _misplaced(start: Array, length: Array, row_length: int, side: str) -> Fault:
+def _misplaced(start: Array, length: Array, row_length: int, side: str) -> RowFault:
     xp, used = namespace(start, length), length > 0
     taken = previous(cummax(xp.where(used, start + length, 0)))
     outside = (start < taken) | (start > row_length) | (length > row_length - start)
-    return Fault(
+    return RowFault(
         (used & outside).any(axis=1),
         lambda _: f"documents{side} overlap, are out of order or leave the {row_length} tokens",
         "Give each positive length its start in the same slot, counted from the row's start.",
@@ -91,11 +90,11 @@ def as_int32(name: str, array: Array) -> Array:
     return clipped.astype(np.int32)
 
 
-def read_lengths(lengths: Any, offsets: Any, batch: int, q_length: int, kv_length: int) -> Lengths:
+def read_lengths(lengths: Any, offsets: Any, sizes: Sizes) -> Lengths:
     """Read a descriptor's ``seqlens`` and ``seq_offsets`` pairs."""
-    q, kv = _read_pair("seqlens", lengths, batch)
+    q, kv = _read_pair("seqlens", lengths, sizes.batch)
     counts = [q.shape[1], kv.shape[1]]
-    starts = _read_pair("seq_offsets", offsets, batch) if np.size(offsets[0]) else None
+    starts = _read_pair("seq_offsets", offsets, sizes.batch) if np.size(offsets[0]) else None
     offered = [side.shape[1] for side in starts] if starts else [1, 1]
     if offered[0] < counts[0] or offered[1] < counts[1]:
         raise ArgumentError(
@@ -105,7 +104,9 @@ def read_lengths(lengths: Any, offsets: Any, batch: int, q_length: int, kv_lengt
         )
     slots = max(counts)
     return Lengths(
-        _with_slots((q, kv), slots), starts and _with_slots(starts, slots), (q_length, kv_length)
+        _with_slots((q, kv), slots),
+        starts and _with_slots(starts, slots),
+        (sizes.q_length, sizes.kv_length),
     )
 
 

@@ -15,7 +15,7 @@ from te_compat._src.segments.arrays import (
     put,
     take,
 )
-from te_compat._src.segments.bad_rows import Fault
+from te_compat._src.segments.bad_rows import RowFault
 from te_compat._src.segments.ids import sort_keys
 from te_compat._src.segments.runs import Runs, slots_for
 
@@ -31,17 +31,17 @@ class Matching(NamedTuple):
     """Rows in which an id forms several runs on one side."""
     crossed: Array
     """Rows whose shared ids come in different orders."""
-    holes: list[Fault]
+    holes: list[RowFault]
 
-    def faults(self, rows: Array | bool = True) -> list[Fault]:
+    def faults(self, rows: Array | bool = True) -> list[RowFault]:
         """The faults of the pairing, in `rows` alone."""
         return [
-            Fault(
+            RowFault(
                 self.repeated & rows,
                 lambda _: "an id forms more than one run on one side of cross-attention",
                 "The sides are matched by id: give each document of a row an id of its own.",
             ),
-            Fault(
+            RowFault(
                 self.crossed & rows,
                 lambda _: "the query and key sides have their shared ids in different orders",
                 "Pack the documents in the same order on both sides.",

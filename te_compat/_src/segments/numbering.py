@@ -2,6 +2,7 @@
 
 import functools
 import operator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,12 +18,19 @@ from te_compat._src.segments.arrays import (
     put,
     take,
 )
-from te_compat._src.segments.bad_rows import Fault, find_bad_rows
+from te_compat._src.segments.bad_rows import RowFault, find_bad_rows
 from te_compat._src.segments.ids import classify, sort_keys
 from te_compat._src.segments.matching import has_repeats, match
-from te_compat._src.segments.orders import Order
 from te_compat._src.segments.positions import in_order, misordered
 from te_compat._src.segments.runs import Runs, find_runs, slots_for
+
+
+class Numbering(NamedTuple):
+    ids: list[Array]
+    """int32, for each side. A bad row is all padding."""
+    positions: list[Array]
+    """int32, for each side. Those of a bad row hold a tag."""
+    bad_rows: Array
 
 
 def renumber(
@@ -32,21 +40,16 @@ def renumber(
     pad_id: int | None,
     limit: int | None,
     unpacked: bool,
-    order: Order | None,
-) -> tuple[list[Array], list[Array], Array]:
-    """The int32 ids and positions of each side, and the bad rows, which become tagged padding.
-
-    With `order` the results are in that order, and so must the arguments be if there are positions.
-    """
+    is_restored: bool,
+) -> Numbering:
+    """With `is_restored`, the arguments were in context parallelism's order and are put back."""
     xp = namespace(*sides, *(positions or ()))
-    if order and positions is not None:
-        sides, positions = (tuple(order.restore_sides(arrays)) for arrays in (sides, positions))
     runs = [find_runs(ids) for ids in classify(sides, pad_id)]
     numbers, counts = [side.number for side in runs], [side.count for side in runs]
     by_runs: Array = np.ones(len(sides[0]), bool)
 
     faults, ranks = [], None
-    if positions is not None and order:
+    if positions is not None and is_restored:
         for side, at in zip(runs, positions, strict=True):
             extents = side.extents(slots_for(side.count, side.number.shape[1], limit))
             faults.append(misordered(side, at, has_repeats(side, *extents)))
@@ -91,9 +94,7 @@ def renumber(
             xp.where(~good & _marked_tokens(side), tags.BAD_ROW, place)
             for place, side in zip(places, runs, strict=True)
         ]
-    if order:
-        return order.reorder_sides(numbers), order.reorder_sides(places), bad
-    return numbers, places, bad
+    return Numbering(numbers, places, bad)
 
 
 def _marked_tokens(runs: Runs) -> Array:
@@ -119,7 +120,7 @@ def _ranks(runs: list[Runs]) -> tuple[list[Array], list[Array]]:
 
 def _number_pairs(
     q: Runs, kv: Runs, limit: int | None, rows: Array
-) -> tuple[list[Array], list[Fault]]:
+) -> tuple[list[Array], list[RowFault]]:
     """Give both documents of a pair one number. A document with no partner becomes padding."""
     xp = namespace(q.number, kv.number)
     matching = match(q, kv, limit)
@@ -133,9 +134,9 @@ def _number_pairs(
     return numbers, matching.faults(rows)
 
 
-def _not_unpacked(runs: Runs, count: Array, by_runs: Array) -> Fault:
+def _not_unpacked(runs: Runs, count: Array, by_runs: Array) -> RowFault:
     left_padded = (count == 1) & ~runs.ids.real[:, 0] & by_runs
-    return Fault(
+    return RowFault(
         (count > 1) | left_padded,
         lambda row: (
             ("left padding" if left_padded[row] else f"{count[row]} documents")

@@ -11,7 +11,7 @@ from te_compat._src.segments.arrays import (
     previous,
     take,
 )
-from te_compat._src.segments.bad_rows import Fault
+from te_compat._src.segments.bad_rows import RowFault
 from te_compat._src.segments.holes import repeats_last_id
 from te_compat._src.segments.runs import Runs
 
@@ -47,25 +47,25 @@ def _skip_holes(runs: Runs, positions: Array, first: Array) -> Array:
     return counts & (2 * real.shape[1] % resumes != 0) & (goes_on & ~runs.opens).any(axis=1)
 
 
-def reordered(runs: Runs, positions: Array, repeats: Array) -> Fault:
+def reordered(runs: Runs, positions: Array, repeats: Array) -> RowFault:
     """For calls without context parallelism: rows in which a reordering has split a document.
 
     `repeats` flags the rows in which an id forms several runs.
     """
     # A hole makes a bad row too. Telling the two apart only chooses the message, and traced rows
     # get none, so they are spared that scan.
-    return Fault(
+    return RowFault(
         repeats & ~in_order(runs, positions, with_holes=on_host(positions, repeats)),
         lambda _: "its positions show that it was reordered for context parallelism",
         "Pass context_parallel, or q, k, v and the ids in their original order.",
     )
 
 
-def misordered(runs: Runs, positions: Array, repeats: Array) -> Fault:
+def misordered(runs: Runs, positions: Array, repeats: Array) -> RowFault:
     """For calls with context parallelism: rows that are still out of order once restored."""
     positions = positions.astype(np.int32)
     jumps = runs.ids.real & ~runs.opens & (positions != previous(positions) + 1)
-    return Fault(
+    return RowFault(
         jumps.any(axis=1) | reordered(runs, positions, repeats).rows,
         lambda _: "its positions show that it is not in the order that context_parallel takes",
         "Count positions along each document first, and then pass ids and positions through "

@@ -15,7 +15,7 @@ from te_compat._src.segments.arrays import (
     previous,
     put,
 )
-from te_compat._src.segments.bad_rows import Fault, over_limit
+from te_compat._src.segments.bad_rows import RowFault, over_limit
 from te_compat._src.segments.ids import Ids
 
 
@@ -28,8 +28,8 @@ class Runs(NamedTuple):
     count: Array
     """Documents in each row."""
 
-    def faults(self, limit: int | None) -> list[Fault]:
-        from_zero = Fault(
+    def faults(self, limit: int | None) -> list[RowFault]:
+        from_zero = RowFault(
             self._counts_from_zero(),
             lambda _: (
                 f"it starts with the id 0 and has more documents{self.ids.side}, so 0 may be left "

@@ -6,14 +6,13 @@ import numpy as np
 
 from te_compat._src.segments import holes, tags
 from te_compat._src.segments.arrays import Array, as_array, columns, namespace, on_host, take
-from te_compat._src.segments.bad_rows import Fault, find_bad_rows, unequal_sides
+from te_compat._src.segments.bad_rows import RowFault, find_bad_rows, unequal_sides
 from te_compat._src.segments.ids import classify, read_sides
 from te_compat._src.segments.lengths import Lengths, read_lengths
 from te_compat._src.segments.matching import Matching, has_repeats, match
-from te_compat._src.segments.orders import Order
 from te_compat._src.segments.positions import misordered, reordered
 from te_compat._src.segments.runs import find_runs, slots_for
-from te_compat._src.segments.spans import Spans
+from te_compat._src.segments.spans import Documents, Sizes, Spans, without_bad_rows
 from te_compat.errors import ArgumentError
 
 _DESCRIPTOR_FIELDS = ("seqlens", "seq_offsets", "segment_ids", "segment_pos")
@@ -28,20 +27,17 @@ class Segments(NamedTuple):
     pad_id: int | None = None
     is_right_padded: bool = False
     """Each row is known to hold one document, which starts at its first token."""
+    is_restored: bool = False
+    """The ids and positions came reordered for context parallelism, and have been put back."""
 
     @property
     def is_self_attention(self) -> bool:
         return len(self.sides) == 1
 
-    def spans(self, limit: int | None, order: Order | None, same_sides: bool) -> Spans:
-        """The spans in the original order. A descriptor comes in `order`, but plain ids do not.
-
-        With `same_sides`, a row whose queries and keys have different documents is bad.
-        """
+    def documents(self, limit: int | None, same_sides: bool) -> Documents:
+        """With `same_sides`, a row whose queries and keys have different documents is bad."""
         sides, positions = self.sides, self.positions
         limit = 1 if self.is_right_padded else limit
-        if order and positions is not None:
-            sides, positions = tuple(order.restore_sides(sides)), order.restore(positions)
         runs = [find_runs(ids) for ids in classify(sides, self.pad_id)]
         faults = [fault for side in runs for fault in side.faults(limit)]
         q, kv = runs[0], runs[-1]
@@ -49,7 +45,7 @@ class Segments(NamedTuple):
         if positions is not None:
             real = real | (positions.astype(np.int32) == tags.BAD_ROW)
             faults.append(_tagged(real & ~q.ids.real))
-        check = misordered if order else reordered
+        check = misordered if self.is_restored else reordered
 
         if q is kv or same_sides:
             extents = q.extents(slots_for(q.count, q.number.shape[1], limit))
@@ -59,7 +55,7 @@ class Segments(NamedTuple):
                 faults.append(unequal_sides((q.ids.values, kv.ids.values)))
             if positions is not None:
                 faults.insert(0, check(q, positions, has_repeats(q, *extents)))
-            return spans.without(find_bad_rows(faults), real)
+            return without_bad_rows(spans, find_bad_rows(faults), real)
 
         matching = match(q, kv, limit)
         faults[:0] = matching.holes
@@ -70,11 +66,11 @@ class Segments(NamedTuple):
         if positions is not None:
             faults.insert(0, check(q, positions, matching.repeated & ~crossing))
         faults += matching.faults(crossing)
-        return _paired(matching, crossing).without(find_bad_rows(faults), real)
+        return without_bad_rows(_paired(matching, crossing), find_bad_rows(faults), real)
 
 
-def _tagged(tokens: Array) -> Fault:
-    return Fault(
+def _tagged(tokens: Array) -> RowFault:
+    return RowFault(
         tokens.any(axis=1),
         lambda _: "segment_descriptor found it bad while its ids were traced",
         "Call check_segments on the ids for the cause, or set TE_COMPAT_DEBUG=1.",
@@ -100,12 +96,10 @@ def is_descriptor(value: Any) -> bool:
     return all(hasattr(value, field) for field in _DESCRIPTOR_FIELDS)
 
 
-def read_source(
-    segments: Any, pad_id: int | None, batch: int, q_length: int, kv_length: int
-) -> Source:
+def read_source(segments: Any, pad_id: int | None, sizes: Sizes) -> Source:
     """Check `segments` against the operands' shapes. Concrete arrays come to the host."""
     if not is_descriptor(segments):
-        _refuse_other_arguments(segments, batch, q_length)
+        _refuse_other_arguments(segments, sizes.batch, sizes.q_length)
         source = Segments(read_sides("segments", segments), pad_id=pad_id)
     elif (pad_id or 0) > 0 and (tags.layout_of(segments) or np.size(segments.segment_ids[0]) == 0):
         raise ArgumentError(
@@ -113,12 +107,12 @@ def read_source(
             "Pass pad_id to segment_descriptor alone."
         )
     elif np.size(segments.segment_ids[0]) == 0:
-        return read_lengths(segments.seqlens, segments.seq_offsets, batch, q_length, kv_length)
+        return read_lengths(segments.seqlens, segments.seq_offsets, sizes)
     else:
         source = _read_descriptor(segments, pad_id)
 
     found = [side.shape for side in source.sides]
-    wanted = [(batch, q_length), (batch, kv_length)]
+    wanted = [(sizes.batch, sizes.q_length), (sizes.batch, sizes.kv_length)]
     if [found[0], found[-1]] != wanted:
         raise ArgumentError(
             f"segments has shape {' and '.join(map(str, found))}, but [batch, length] is "

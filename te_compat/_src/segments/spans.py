@@ -1,4 +1,4 @@
-"""Spans, the form in which both implementations take documents."""
+"""Spans: where each document of a row lies, whatever form the caller gave it in."""
 
 from typing import NamedTuple
 
@@ -12,8 +12,13 @@ from te_compat._src.segments.arrays import (
     namespace,
     on_host,
     put,
-    take,
 )
+
+
+class Sizes(NamedTuple):
+    batch: int
+    q_length: int
+    kv_length: int
 
 
 class RowLengths(NamedTuple):
@@ -29,8 +34,9 @@ class RowLengths(NamedTuple):
     @property
     def are_equal(self) -> bool:
         """Whether the two sides are known to be equal at trace time."""
-        query: Array = self.query
-        return query is self.key or (on_host(*self) and bool((query == self.key).all()))
+        if self.query is None or self.key is None:
+            return self.query is self.key
+        return self.query is self.key or (on_host(*self) and np.array_equal(self.query, self.key))
 
 
 class Spans(NamedTuple):
@@ -44,15 +50,15 @@ class Spans(NamedTuple):
     q_length: Array
     kv_start: Array
     kv_length: Array
-    nan_tokens: Array | None = None
-    """``int32[batch, 2]``: the first token of a bad row that gets NaN, and one past the last. The
-    range of a good row is empty."""
+
+    @property
+    def slots(self) -> int:
+        return self.q_length.shape[1]
 
     def with_slots(self, slots: int) -> "Spans":
         """Cut or pad each row to this many slots."""
-        xp, spare = namespace(*self[:4]), max(slots - self.q_length.shape[1], 0)
-        fields = (xp.pad(field[:, :slots], ((0, 0), (0, spare))) for field in self[:4])
-        return Spans._make([*fields, self.nan_tokens])
+        xp, spare = namespace(*self), max(slots - self.slots, 0)
+        return Spans._make(xp.pad(field[:, :slots], ((0, 0), (0, spare))) for field in self)
 
     def only(self, keep: Array) -> "Spans":
         """Empty the slots outside `keep`, and those that lack queries or keys."""
@@ -61,20 +67,6 @@ class Spans(NamedTuple):
         return self._replace(
             q_length=xp.where(keep, self.q_length, 0), kv_length=xp.where(keep, self.kv_length, 0)
         )
-
-    def without(self, bad: Array, real: Array) -> "Spans":
-        """Empty the `bad` rows, and mark their queries from the first `real` one to the last."""
-        spans = self.only(~bad[:, None])
-        if on_host(bad):  # A concrete bad row has already raised an error.
-            return spans
-        xp, column, length = namespace(bad), columns(real), real.shape[1]
-        # One reduction counts the padding at both ends of a row, which saves a kernel launch.
-        is_end = xp.arange(2, dtype=np.int32)[None]
-        from_the_edge = xp.where(is_end[..., None], length - 1 - column[None], column[None])
-        padding = materialized(xp.where(real[:, None], from_the_edge, length).min(axis=2))
-        padding = padding % length  # A row without a real token is marked from end to end.
-        ends = xp.where(is_end, length - padding, padding)
-        return spans._replace(nan_tokens=xp.where(bad[:, None], ends, 0))
 
     def cut_to(self, lengths: RowLengths) -> "Spans":
         """Make padding of the tokens past these lengths."""
@@ -94,39 +86,35 @@ class Spans(NamedTuple):
         ends = put(q_length, self.q_start, self.q_start + self.q_length, where=self.q_length > 0)
         return cummax(ends) > columns(ends)
 
-    def is_nan_token(self, q_length: int) -> Array:
-        """``bool[batch, q_length]``: the queries that mark a bad row."""
-        assert self.nan_tokens is not None
-        tokens = namespace(self.nan_tokens).arange(q_length, dtype=np.int32)[None]
-        return (self.nan_tokens[:, :1] <= tokens) & (tokens < self.nan_tokens[:, 1:])
 
-    def key_ranges(
-        self, q_length: int, left: int | None, right: int | None, bottom_right: bool
-    ) -> tuple[Array, Array]:
-        """For each query, the first key that it sees and one past the last; empty at padding."""
-        xp = namespace(*self[:4])
-        slot = cummax(put(q_length, self.q_start, columns(self.q_start), where=self.q_length > 0))
-        q_start, queries, first, keys = (take(field, slot) for field in self[:4])
-        position = columns(slot) - q_start
-        diagonal = first + position + (keys - queries if bottom_right else 0)
-        stop = xp.where((position >= 0) & (position < queries), first + keys, 0)
-        return (
-            first if left is None else xp.maximum(first, diagonal - left),
-            stop if right is None else xp.minimum(stop, diagonal + right + 1),
-        )
-
-    def trimmed(self, left: int | None, right: int | None, bottom_right: bool) -> "Spans":
-        """Drop the queries that see no key, which leaves each diagonal where it was."""
-        xp = namespace(self.q_length, self.kv_length)
-        reach = right if bottom_right else left
-        if reach is None:
-            return self
-        queries = xp.minimum(self.q_length, self.kv_length + reach)
-        start = self.q_start + (self.q_length - queries if bottom_right else 0)
-        return self._replace(q_start=start, q_length=queries)
+class Documents(NamedTuple):
+    spans: Spans
+    bad_tokens: Array | None
+    """``int32[batch, 2]``: the first token of a bad row that gets NaN, and one past the last. The
+    range of a good row is empty. None for concrete ids, where a bad row has raised an error."""
 
 
-def whole_rows(batch: int, q_length: int, kv_length: int) -> Spans:
+def without_bad_rows(spans: Spans, bad: Array, real: Array) -> Documents:
+    """Empty the `bad` rows, and note their queries from the first `real` one to the last."""
+    spans = spans.only(~bad[:, None])
+    if on_host(bad):
+        return Documents(spans, None)
+    xp, column, length = namespace(bad), columns(real), real.shape[1]
+    # One reduction counts the padding at both ends of a row, which saves a kernel launch.
+    is_end = xp.arange(2, dtype=np.int32)[None]
+    from_the_edge = xp.where(is_end[..., None], length - 1 - column[None], column[None])
+    padding = materialized(xp.where(real[:, None], from_the_edge, length).min(axis=2))
+    padding = padding % length  # A row without a real token is marked from end to end.
+    ends = xp.where(is_end, length - padding, padding)
+    return Documents(spans, xp.where(bad[:, None], ends, 0))
+
+
+def is_bad_token(bad_tokens: Array, positions: Array) -> Array:
+    """``bool[batch, tokens]``, for the tokens at `positions`, ``int32[batch or 1, tokens]``."""
+    return (bad_tokens[:, :1] <= positions) & (positions < bad_tokens[:, 1:])
+
+
+def whole_rows(sizes: Sizes) -> Spans:
     """One document that fills each row."""
-    zeros = np.zeros((batch, 1), np.int32)
-    return Spans(zeros, zeros + q_length, zeros, zeros + kv_length)
+    zeros = np.zeros((sizes.batch, 1), np.int32)
+    return Spans(zeros, zeros + sizes.q_length, zeros, zeros + sizes.kv_length)

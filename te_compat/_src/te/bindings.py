@@ -132,7 +132,7 @@ def _gates_reason(call: KernelCall, question: dict[str, Any]) -> str:
     """From 2.20 the class beneath the gate gives a reason with its no, which the gate drops."""
     details = {
         "window_size": call.window or (-1, -1),
-        "bottom_right_diagonal": call.options.bottom_right,
+        "bottom_right_diagonal": call.band.bottom_right,
     }
     with contextlib.suppress(Exception):  # The class is private, and the no stands without it.
         helper = loading.module("cpp_extensions").FusedAttnHelper

@@ -1,6 +1,6 @@
 """The arrays that the two passes take and return, from `differentiation` down to `bindings`."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 
@@ -17,11 +17,13 @@ class Inputs(NamedTuple):
     sinks: jax.Array | None = None
     spans: Spans | None = None
     """None if the layout is full. In self-attention the keys' fields are None."""
+    bad_tokens: jax.Array | None = None
+    """As in `Mask`. The forward pass writes NaN there."""
     seeds: jax.Array | None = None
     """With dropout, ``uint32[batch, heads, 2]``. Each shard uses its first seed, so that the
     shards draw different masks."""
     rank: jax.Array | None = None
-    """With context parallelism, ``int32[batch, ranks]``: the number of each rank."""
+    """If the call is split, ``int32[batch, ranks]``: the number of each rank."""
 
 
 class Outputs(NamedTuple):
@@ -43,3 +45,11 @@ class Gradients(NamedTuple):
     key: jax.Array
     value: jax.Array
     bias: jax.Array | None = None
+
+
+class Labels(NamedTuple):
+    """What the axes of each array are, for partitioning."""
+
+    inputs: Any
+    """`Inputs`, with a string in place of each array."""
+    outputs: Any

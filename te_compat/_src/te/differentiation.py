@@ -11,20 +11,20 @@ from te_compat._src.call import Operands, Results
 from te_compat._src.jax_ext import batching, meshes, remat
 from te_compat._src.jax_ext.flags import standard_flags
 from te_compat._src.jax_ext.isolation import isolated
-from te_compat._src.jax_ext.partitioning import OnShard
-from te_compat._src.segments.spans import Spans, whole_rows
-from te_compat._src.te import bindings, capabilities, refusals, shard, sinks
-from te_compat._src.te.buffers import BackwardInputs, Gradients, Inputs, Outputs
-from te_compat._src.te.context import passes
+from te_compat._src.jax_ext.partitioning import OnShard, labelled
+from te_compat._src.mask import Mask
+from te_compat._src.plan import Refusal
+from te_compat._src.segments.spans import Spans
+from te_compat._src.te import bindings, capabilities, merging, refusals, shard, sinks
+from te_compat._src.te.buffers import BackwardInputs, Gradients, Inputs, Labels, Outputs
 from te_compat._src.te.kernel_call import KernelCall
-from te_compat._src.te.refusals import Refusal
 
 
 def attend(
-    call: KernelCall, backward_refusal: Refusal | None, operands: Operands, spans: Spans | None
+    call: KernelCall, backward_refusal: Refusal | None, operands: Operands, mask: Mask
 ) -> Results:
-    call = replace(call, fills_rows=spans is None)
-    inputs, known = meshes.vary_together(_inputs(call, operands, spans)), None
+    call = replace(call, fills_rows=mask.spans is None)
+    inputs, known = meshes.vary_together(_inputs(call, operands, mask)), None
     if call.keeps_lse or call.options.dropout_rate:
         # These run the same forward pass with or without a gradient, so it can stand outside the
         # custom_vjp. There the log-sum-exp can be read, and remat can be told to keep a mask.
@@ -32,32 +32,33 @@ def attend(
     output = _attend(call, backward_refusal, inputs, known).reshape(*operands.query.shape[:3], -1)
     if known is None or not call.options.returns_lse:
         return Results(output)
-    return Results(output, _clean_lse(call, _lse(call, inputs, known), known.output, inputs.spans))
+    return Results(output, _clean_lse(call, _lse(call, inputs, known), inputs.spans))
 
 
-def _inputs(call: KernelCall, operands: Operands, spans: Spans | None) -> Inputs:
-    query, key, value, bias, sinks, seed, _ = operands
-    seeds = rank = None
+def _inputs(call: KernelCall, operands: Operands, mask: Mask) -> Inputs:
+    bias, sinks, spans, seeds = operands.bias, operands.sinks, None, None
     if bias is not None:
         heads = bias.shape[1] if call.bias_is_mask else call.heads
         bias = jnp.broadcast_to(bias, (len(bias), heads, call.q_length, call.kv_length))
     if sinks is not None:
         sinks = sinks.astype(jnp.float32)
     if call.layout != "full":
-        spans = spans or whole_rows(call.batch, call.q_length, call.kv_length)
-        if not call.aligned:
-            spans = spans.trimmed(call.options.left, call.options.right, call.options.bottom_right)
-        spans = jax.tree.map(jnp.asarray, spans.with_slots(call.kernel_slots))
-        if call.aligned:  # With one array for both sides, XLA prepares them only once.
+        spans = jax.tree.map(
+            jnp.asarray, mask.trimmed_spans(call.sizes).with_slots(call.kernel_slots)
+        )
+        if call.band.aligned:  # With one array for both sides, XLA prepares them only once.
             spans = spans._replace(kv_start=None, kv_length=None)
-    if seed is not None:
-        root = jax.random.wrap_key_data(seed, impl="threefry2x32")
+    if operands.seed is not None:
+        root = jax.random.wrap_key_data(operands.seed, impl="threefry2x32")
         seeds = jax.random.bits(root, (call.batch, call.heads, 2), jnp.uint32)
-    if call.order is not None:
-        split = call.batch, call.order.ranks
-        query, key, value = (x.reshape(*split, -1, *x.shape[2:]) for x in (query, key, value))
-        rank = jax.lax.broadcasted_iota(jnp.int32, split, 1)
-    return Inputs(query, key, value, bias, sinks, spans, seeds, rank)
+    inputs = Inputs(
+        *operands.qkv, bias=bias, sinks=sinks, spans=spans, bad_tokens=mask.bad_tokens, seeds=seeds
+    )
+    return merging.by_rank(call.split, inputs) if call.split else inputs
+
+
+def _for_backward(inputs: Inputs) -> Inputs:
+    return inputs._replace(bad_tokens=None, seeds=None)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0, 1))
@@ -75,8 +76,7 @@ def _attend_forward(
     if backward_refusal:
         raise backward_refusal.error()
     outputs = known or _residuals(call, inputs)
-    spans = inputs.spans and inputs.spans._replace(nan_tokens=None)
-    return outputs.output, (inputs._replace(spans=spans, seeds=None), outputs)
+    return outputs.output, (_for_backward(inputs), outputs)
 
 
 @standard_flags()
@@ -91,7 +91,7 @@ def _attend_backward(
     if inputs.sinks is not None:
         lse = _by_token(call, outputs.lse)
         d_sinks = sinks.gradient(outputs.output, lse, inputs.sinks, cotangent)
-    return Inputs(*gradients, sinks=d_sinks), None
+    return Inputs(**gradients._asdict(), sinks=d_sinks), None
 
 
 _attend.defvjp(_attend_forward, _attend_backward)
@@ -104,8 +104,7 @@ def _lse(call: KernelCall, inputs: Inputs, known: Outputs) -> jax.Array:
 
 def _lse_forward(call: KernelCall, *primals: Any) -> tuple[jax.Array, tuple[Inputs, Outputs]]:
     inputs, known = jax.tree.map(lambda primal: primal.value, primals)
-    spans = inputs.spans and inputs.spans._replace(nan_tokens=None)
-    return _by_token(call, known.lse), (inputs._replace(spans=spans, seeds=None), known)
+    return _by_token(call, known.lse), (_for_backward(inputs), known)
 
 
 @standard_flags()
@@ -133,11 +132,11 @@ def _lse_backward(
         )
     )
     plain = replace(call, backward=True, has_sinks=False)
-    query, key, _, bias = _backward_pass(plain, stand_ins)
+    gradients = _backward_pass(plain, stand_ins)._replace(value=stand_ins.inputs.value)
     d_sinks = None
     if inputs.sinks is not None:
         d_sinks = sinks.gradient_of_lse(_by_token(call, outputs.lse), inputs.sinks, cotangent)
-    return Inputs(query, key, stand_ins.inputs.value, bias, d_sinks), None
+    return Inputs(**gradients._asdict(), sinks=d_sinks), None
 
 
 _lse.defvjp(_lse_forward, _lse_backward, symbolic_zeros=True)
@@ -162,34 +161,36 @@ def _by_token(call: KernelCall, lse: jax.Array | None) -> jax.Array:
     return lse if call.packed else lse.swapaxes(1, 2)
 
 
-def _clean_lse(
-    call: KernelCall, lse: jax.Array, output: jax.Array, spans: Spans | None
-) -> jax.Array:
-    """Minus infinity outside the documents, and NaN where the output marks a bad row."""
-    shape = call.batch, call.q_length, call.heads
-    lse = lse.reshape(shape)
+def _clean_lse(call: KernelCall, lse: jax.Array, spans: Spans | None) -> jax.Array:
+    """Minus infinity outside the documents."""
+    lse = lse.reshape(call.batch, call.q_length, call.heads)
     if spans is None:
         return lse
     inside = spans.covers(call.q_length)
-    inside = call.order.reorder(inside) if call.order else inside
-    is_marked = jnp.isnan(output[..., 0]).reshape(shape)
-    return jnp.where(is_marked, jnp.nan, jnp.where(inside[..., None], lse, -jnp.inf))
+    if call.split:
+        tokens = jnp.arange(call.q_length, dtype=jnp.int32)
+        inside = inside[:, call.split.position(tokens, call.q_length)]
+    return jnp.where(inside[..., None], lse, -jnp.inf)
 
 
 def _forward_pass(call: KernelCall, inputs: Inputs) -> Outputs:
-    function = partial(passes.forward, call) if call.order else _alone(shard.forward, call)
-    return _run(call, OnShard(function, *_labels(call, inputs)), inputs)
+    split, labels = call.split, _labels(call, inputs)
+    function = partial(merging.forward, split, call) if split else _alone(shard.forward, call)
+    return _run(call, OnShard(function, labels.inputs, labels.outputs), inputs)
 
 
 def _backward_pass(call: KernelCall, arrays: BackwardInputs) -> Gradients:
-    function = partial(passes.backward, call) if call.order else _alone(shard.backward, call)
-    inputs, outputs = _labels(call, arrays.inputs)
-    labels = BackwardInputs(inputs, outputs, outputs.output), Gradients(*inputs[:4])
-    return _run(call, OnShard(function, *labels), arrays)
+    split, labels = call.split, _labels(call, arrays.inputs)
+    function = partial(merging.backward, split, call) if split else _alone(shard.backward, call)
+    taken = BackwardInputs(labels.inputs, labels.outputs, cotangent=labels.outputs.output)
+    given = labelled(
+        Gradients, **{name: getattr(labels.inputs, name) for name in Gradients._fields}
+    )
+    return _run(call, OnShard(function, taken, given), arrays)
 
 
-def _labels(call: KernelCall, inputs: Inputs) -> tuple[Any, Any]:
-    return passes.LABELS if call.order else shard.labels(call, inputs)
+def _labels(call: KernelCall, inputs: Inputs) -> Labels:
+    return merging.LABELS if call.split else shard.labels(call, inputs)
 
 
 def _alone(function: Any, call: KernelCall) -> Any:
@@ -200,6 +201,6 @@ def _alone(function: Any, call: KernelCall) -> Any:
 def _run(call: KernelCall, on_shard: OnShard[Any, Any], arrays: Any) -> Any:
     shares_arrays = call.has_bias or call.has_sinks or call.options.dropout_rate
     with refusals.explaining(call):
-        tied_to_shard = call.packed and not call.order and not capabilities.has_lse_by_token(call)
+        tied_to_shard = call.packed and not call.split and not capabilities.has_lse_by_token(call)
         independent = not (shares_arrays or tied_to_shard)
         return batching.run(on_shard, arrays, rows_are_independent=independent)

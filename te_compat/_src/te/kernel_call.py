@@ -1,10 +1,14 @@
 """The static description of a call: all that decides which kernel can run it."""
 
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from te_compat._src.call import Options
-from te_compat._src.segments.orders import Order
+from te_compat._src.mask import Band
+from te_compat._src.segments.spans import Sizes
+
+if TYPE_CHECKING:
+    from te_compat._src.te.parts import Split
 
 
 @dataclass(frozen=True)
@@ -12,13 +16,12 @@ class KernelCall:
     """The sizes are those of the whole arrays, not of a shard."""
 
     options: Options
+    band: Band
     layout: Literal["packed", "padded", "full"]
     """A row holds any number of documents (packed), one right-padded document (padded), or one
     document that fills it (full)."""
-    aligned: bool
-    """Every document has as many keys as queries."""
-    limited: bool
-    """There are about as many slots as documents. Without a limit there is one for each token."""
+    has_limit: bool
+    """As in `Mask`."""
     backward: bool
     dtype: Any
     batch: int
@@ -48,10 +51,11 @@ class KernelCall:
     """The caller passed a bias or a mask with an entry for each pair of query and key."""
     devices: int = 1
     """How many devices probably share the work."""
-    order: Order | None = None
-    """With a ring or an all-gather, how the tokens are dealt out."""
-    gathers: bool = False
-    """Context parallelism gathers the keys, rather than passing them round a ring."""
+    split: "Split | None" = None
+    """How the call is cut into parts, if it takes more than one call of the kernel."""
+
+    def with_band(self, **changes: Any) -> "KernelCall":
+        return replace(self, band=replace(self.band, **changes))
 
     def with_options(self, **changes: Any) -> "KernelCall":
         return replace(self, options=replace(self.options, **changes))
@@ -80,42 +84,37 @@ class KernelCall:
         return self.batch * self.heads * self.q_length * self.kv_length
 
     @property
-    def may_see_no_key(self) -> bool:
-        """Whether the window or the alignment can leave a document's query without any key."""
-        return not self.aligned and (self.options.bottom_right or self.window is not None)
+    def sizes(self) -> Sizes:
+        return Sizes(self.batch, self.q_length, self.kv_length)
 
     @property
     def packed(self) -> bool:
         return self.layout == "packed"
 
     @property
-    def causal(self) -> bool:
-        return self.options.right == 0
-
-    @property
     def window(self) -> tuple[int, int] | None:
         """The window in TransformerEngine's form, with -1 for no bound. None if there is none."""
-        left, right = self.options.left, self.options.right
-        if left is None and not right:
+        if not self.band.has_window:
             return None
+        left, right = self.band.left, self.band.right
         return -1 if left is None else left, -1 if right is None else right
 
     @property
     def mask_name(self) -> str:
-        words = ["PADDING"] * (self.layout != "full") + ["CAUSAL"] * self.causal
-        words += ["BOTTOM_RIGHT"] * self.options.bottom_right
+        words = ["PADDING"] * (self.layout != "full") + ["CAUSAL"] * self.band.causal
+        words += ["BOTTOM_RIGHT"] * self.band.bottom_right
         return "_".join(words or ["NO"]) + "_MASK"
 
     def __str__(self) -> str:
         extras = {
-            "causal": self.causal,
-            "bottom-right": self.options.bottom_right,
-            f"window {(self.options.left, self.options.right)}": self.window,
+            "causal": self.band.causal,
+            "bottom-right": self.band.bottom_right,
+            f"window {(self.band.left, self.band.right)}": self.window,
             "bias": self.has_bias,
             "mask": self.has_mask,
             "sinks": self.has_sinks,
             "dropout": self.options.dropout_rate,
-            "all-gather" if self.gathers else "ring": self.order,
+            str(self.split): self.split,
             "backward": self.backward,
         }
         return ", ".join(

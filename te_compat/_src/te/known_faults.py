@@ -160,7 +160,7 @@ KNOWN_FAULTS = (
         feature="the backward pass with no mask at all, over 64, 192, 320, ... keys",
         effect="a query whose logits are all below -88 gets NaN gradients",
         affects=lambda call: (
-            _is_unmasked_backward(call) and not call.causal and call.kv_length % 128 == 64
+            _is_unmasked_backward(call) and not call.band.causal and call.kv_length % 128 == 64
         ),
         suggestion="Pass a padding mask",
         link="https://github.com/NVIDIA/cudnn-frontend/issues/160",
@@ -210,7 +210,9 @@ KNOWN_FAULTS = (
     KnownFault(
         feature="the backward pass of a single query with no mask at all",
         effect="with one row on a device, logits that are all below -88 give NaN gradients",
-        affects=lambda call: _is_unmasked_backward(call) and not call.causal and call.q_length == 1,
+        affects=lambda call: (
+            _is_unmasked_backward(call) and not call.band.causal and call.q_length == 1
+        ),
         suggestion="Pass a padding mask",
         link="https://github.com/NVIDIA/cudnn-frontend/issues/1072",
     ),
@@ -219,8 +221,8 @@ KNOWN_FAULTS = (
         effect="NVIDIA turns the kernel off for it in PyTorch, for a numerical fault",
         affects=lambda call: (
             call.layout != "full"
-            and not call.aligned
-            and (call.options.bottom_right or call.q_length == 1)
+            and not call.band.aligned
+            and (call.band.bottom_right or call.q_length == 1)
         ),
         suggestion="Run on another GPU",
         link=f"{_TE}/pull/1776",
@@ -248,9 +250,9 @@ KNOWN_FAULTS = (
         feature="a window over more than 1,024 keys, unless it is causal and has no padding",
         effect="the results are wrong in cuDNN 9.14.0",
         affects=lambda call: (
-            call.options.left is not None
+            call.band.left is not None
             and call.kv_length > 1024
-            and not (call.causal and call.layout == "full")
+            and not (call.band.causal and call.layout == "full")
         ),
         suggestion="Install cuDNN 9.15 or later",
         cudnn="==9.14.0",
@@ -259,10 +261,10 @@ KNOWN_FAULTS = (
         feature="a window with no right bound, or a bottom-right one in rows of equal length",
         effect="TransformerEngine accepts it, and cuDNN raises an error before 9.10.2",
         affects=lambda call: (
-            call.options.left is not None
+            call.band.left is not None
             and (
-                call.options.right is None
-                or (call.options.bottom_right and call.q_length == call.kv_length)
+                call.band.right is None
+                or (call.band.bottom_right and call.q_length == call.kv_length)
             )
         ),
         suggestion="Upgrade cuDNN",
@@ -271,7 +273,7 @@ KNOWN_FAULTS = (
     KnownFault(
         feature="a single causal query",
         effect="TransformerEngine accepts it, and cuDNN raises an error before 9.10",
-        affects=lambda call: call.q_length == 1 and call.options.right is not None,
+        affects=lambda call: call.q_length == 1 and call.band.right is not None,
         suggestion="Upgrade cuDNN",
         cudnn="<9.10",
     ),
@@ -286,7 +288,7 @@ KNOWN_FAULTS = (
     KnownFault(
         feature="bottom-right alignment of documents in rows of equal length",
         effect="before TransformerEngine 2.2 they are aligned top-left",
-        affects=lambda call: call.options.bottom_right and call.q_length == call.kv_length,
+        affects=lambda call: call.band.bottom_right and call.q_length == call.kv_length,
         suggestion="Upgrade TransformerEngine",
         releases="<=2.2.0rc99",  # Includes the development builds that lead up to 2.2.0.
     ),
@@ -301,7 +303,7 @@ KNOWN_FAULTS = (
     KnownFault(
         feature="a non-causal window in cross-attention on ROCm",
         effect="older CK kernels align it bottom-right",
-        affects=lambda call: bool(call.window) and not (call.causal or call.aligned),
+        affects=lambda call: bool(call.window) and not (call.band.causal or call.band.aligned),
         suggestion="Make the window causal",
         backend="rocm",
     ),
@@ -309,7 +311,7 @@ KNOWN_FAULTS = (
         feature="the packed backward pass on ROCm without max_segments_per_seq",
         effect="its scratch memory is quadratic in some builds, or if NVTE_CK_IS_V3_ATOMIC_FP32=0",
         affects=lambda call: (
-            call.packed and call.backward and not call.limited and has_scratch_by_slot(call)
+            call.packed and call.backward and not call.has_limit and has_scratch_by_slot(call)
         ),
         suggestion="Pass max_segments_per_seq",
         backend="rocm",

@@ -9,9 +9,9 @@ from dataclasses import replace
 import jax
 
 from te_compat._src.call import Operands
-from te_compat._src.segments.spans import Spans
+from te_compat._src.mask import Mask
+from te_compat._src.plan import Attend
 from te_compat._src.te.kernel_call import KernelCall
-from te_compat._src.te.polyfills.base import Attend
 
 _FACTOR = 1024
 
@@ -22,8 +22,8 @@ def sharpened(call: KernelCall) -> KernelCall:
     return plain.with_options(scale=scale, dropout_rate=0.0, returns_lse=True)
 
 
-def find(attend_sharpened: Attend, operands: Operands, spans: Spans | None) -> jax.Array:
+def find(attend_sharpened: Attend, operands: Operands, mask: Mask) -> jax.Array:
     operands = jax.lax.stop_gradient(operands._replace(sinks=None, seed=None))
-    lse = attend_sharpened(operands, spans and spans._replace(nan_tokens=None)).lse
+    lse = attend_sharpened(operands, replace(mask, bad_tokens=None)).lse
     assert lse is not None
     return lse.max(axis=(0, 1)) / _FACTOR

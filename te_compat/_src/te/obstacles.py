@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 from te_compat._src.te import bindings, capabilities
-from te_compat._src.te.context import steps
 from te_compat._src.te.kernel_call import KernelCall
 from te_compat._src.te.known_faults import KnownFault
 
@@ -19,13 +18,13 @@ class Obstacle(NamedTuple):
 
 def find(call: KernelCall, faults: list[KnownFault]) -> Obstacle | None:
     """`faults` are those of this installation."""
-    if call.order is not None:
-        if lack := steps.lack(call):
-            return Obstacle(f"a ring or an all-gather cannot take {lack}")
+    if call.split is not None:
+        if lack := call.split.lack(call):
+            return Obstacle(f"the {call.split} cannot take {lack}")
         if call.has_sinks:
-            return Obstacle("a query meets its keys in several steps, and its sink only once")
-        calls = dict.fromkeys(step.call for step in steps.schedule(call))
-        return next(filter(None, (find(step, faults) for step in calls)), None)
+            return Obstacle("a query meets its keys in several parts, and its sink only once")
+        parts = dict.fromkeys(call.split.kernel_calls(call))
+        return next(filter(None, (find(part, faults) for part in parts)), None)
     for fault in faults:
         if fault.affects(call):
             return Obstacle(f"there is a known fault of {fault.summary}", fault)
@@ -45,9 +44,9 @@ def _lack(call: KernelCall) -> str | None:
     lacks = {
         "dense mask": call.has_mask,
         "bias together with segments or padding": call.has_bias and call.layout != "full",
-        "bias or dropout with bottom-right alignment": has_extras and call.options.bottom_right,
+        "bias or dropout with bottom-right alignment": has_extras and call.band.bottom_right,
         "non-causal window with bottom-right alignment": (
-            call.options.bottom_right and not call.causal
+            call.band.bottom_right and not call.band.causal
         ),
         "sinks for a single query": call.has_sinks and call.q_length == 1,
         "backward pass for a single token": call.backward and call.q_length == call.kv_length == 1,

@@ -28,7 +28,7 @@ class Piece(NamedTuple):
 
 def cut(call: KernelCall, inputs: Inputs) -> list[Piece]:
     batch, _, heads, _ = inputs.query.shape
-    slots = 1 if inputs.spans is None else inputs.spans.q_length.shape[1]
+    slots = 1 if inputs.spans is None else inputs.spans.slots
     if not known_faults.LARGE_BATCH.is_in(capabilities.machine()):
         return [Piece(slice(batch), slice(slots))]
     most = known_faults.MOST_SLOTS
@@ -48,42 +48,47 @@ def forward(
 ) -> Outputs:
     """The pieces' random states are stacked, and repeated until there are `count`."""
     pieces = cut(call, inputs)
-    parts = [kernel(_inputs_of(piece, inputs)) for piece in pieces]
-    states: list[Any] = [part.rng_state for part in parts]
+    results = [kernel(_inputs_of(piece, inputs)) for piece in pieces]
+    states: list[Any] = [result.rng_state for result in results]
     state = jnp.stack([states[at % len(states)] for at in range(count)])
-    if len(parts) == 1:
-        return parts[0]._replace(rng_state=state)
+    if len(results) == 1:
+        return results[0]._replace(rng_state=state)
 
-    def lse_of(piece: Piece, part: Outputs) -> jax.Array:
-        assert part.lse is not None
+    def lse_of(piece: Piece, result: Outputs) -> jax.Array:
+        assert result.lse is not None
         if piece.slots == pieces[0].slots == pieces[-1].slots:
-            return part.lse
+            return result.lse
         spans = _inputs_of(piece, inputs).spans
         assert spans is not None
         inside = covered(spans.q_start, spans.q_length, call.q_length)
-        return jnp.where(inside[..., None, None], part.lse, 0)
+        return jnp.where(inside[..., None, None], result.lse, 0)
 
-    output = _joined(pieces, [part.output for part in parts])
-    return Outputs(output, _joined(pieces, list(map(lse_of, pieces, parts))), state)
+    output = _joined(pieces, [result.output for result in results])
+    return Outputs(output, _joined(pieces, list(map(lse_of, pieces, results))), state)
 
 
 def backward(
     call: KernelCall, kernel: Callable[[BackwardInputs], Gradients], arrays: BackwardInputs
 ) -> Gradients:
     """The random states are stacked as `forward` returns them."""
-    inputs, outputs, cotangent = arrays
+    inputs, outputs, cotangent = arrays.inputs, arrays.outputs, arrays.cotangent
     assert outputs.lse is not None and outputs.rng_state is not None
-    pieces, parts = cut(call, inputs), []
+    pieces, results = cut(call, inputs), []
     for at, piece in enumerate(pieces):
         rows = piece.rows
         own = Outputs(outputs.output[rows], outputs.lse[rows], outputs.rng_state[at])
-        parts.append(kernel(BackwardInputs(_inputs_of(piece, inputs), own, cotangent[rows])))
-    *tensors, bias = zip(*parts, strict=True)
-    query, key, value = (_joined(pieces, gradients) for gradients in tensors)
-    if inputs.bias is None or bias[0] is None:
-        return Gradients(query, key, value)
-    is_shared = len(inputs.bias) == 1
-    return Gradients(query, key, value, _sum(bias) if is_shared else _joined(pieces, bias))
+        results.append(kernel(BackwardInputs(_inputs_of(piece, inputs), own, cotangent[rows])))
+    gradients = Gradients(
+        query=_joined(pieces, [result.query for result in results]),
+        key=_joined(pieces, [result.key for result in results]),
+        value=_joined(pieces, [result.value for result in results]),
+    )
+    biases = [result.bias for result in results if result.bias is not None]
+    if inputs.bias is None or not biases:
+        return gradients
+    return gradients._replace(
+        bias=_sum(biases) if len(inputs.bias) == 1 else _joined(pieces, biases)
+    )
 
 
 def _inputs_of(piece: Piece, inputs: Inputs) -> Inputs:
@@ -93,15 +98,15 @@ def _inputs_of(piece: Piece, inputs: Inputs) -> Inputs:
         key=inputs.key[rows],
         value=inputs.value[rows],
         bias=bias if bias is None or len(bias) == 1 else bias[rows],
-        spans=spans and Spans(*(field[rows, piece.slots] for field in spans[:4])),
+        spans=spans and Spans._make(field[rows, piece.slots] for field in spans),
         seeds=None if seeds is None else seeds[rows],
     )
 
 
-def _joined(pieces: list[Piece], parts: Sequence[jax.Array]) -> jax.Array:
-    by_rows = itertools.groupby(zip(pieces, parts, strict=True), lambda pair: pair[0].rows)
-    return jnp.concatenate([_sum([part for _, part in group]) for _, group in by_rows])
+def _joined(pieces: list[Piece], results: Sequence[jax.Array]) -> jax.Array:
+    by_rows = itertools.groupby(zip(pieces, results, strict=True), lambda pair: pair[0].rows)
+    return jnp.concatenate([_sum([result for _, result in group]) for _, group in by_rows])
 
 
-def _sum(parts: Sequence[jax.Array]) -> jax.Array:
-    return functools.reduce(jnp.add, parts)
+def _sum(results: Sequence[jax.Array]) -> jax.Array:
+    return functools.reduce(jnp.add, results)

@@ -8,55 +8,44 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from te_compat._src.plan import Refusal
 from te_compat._src.te import bindings, capabilities, known_faults, obstacles
-from te_compat._src.te.context import steps
 from te_compat._src.te.detect import detect
 from te_compat._src.te.kernel_call import KernelCall
 from te_compat._src.te.obstacles import Obstacle
+from te_compat._src.te.parts import Cause
 from te_compat.errors import UnsupportedError
 
 
-class Refusal(NamedTuple):
-    feature: str
-    needs: str
-    found: str
-    suggestion: str
-
-    def error(self) -> UnsupportedError:
-        return UnsupportedError(*self)
-
-
-class _Feature(NamedTuple):
-    name: str
-    needs: str
-    suggestion: str
+class _Removable(NamedTuple):
+    cause: Cause
     remove: Callable[[KernelCall], KernelCall]
 
 
-_ANY_KERNEL = "a GPU and libraries for which TransformerEngine has a kernel", "Run te-compat doctor"
+_NO_KERNEL = Cause(
+    "fused attention",
+    "a GPU and libraries for which TransformerEngine has a kernel",
+    "Run te-compat doctor",
+)
 _SWITCHES = (capabilities.NONDETERMINISM,)
 _ROCM_SWITCHES = "NVTE_FUSED_ATTN", "NVTE_FUSED_ATTN_CK", "NVTE_FUSED_ATTN_AOTRITON"
-_FEATURES = (
-    _Feature(
-        "this head size",
-        "at most 128, or 256 on sm90. sm100 trains 192/128, and 256 from TransformerEngine 2.18 "
-        "with cuDNN 9.23, or 9.25 if packed",
-        "Use smaller heads",
+_REMOVABLE = (
+    _Removable(
+        Cause(
+            "this head size",
+            "at most 128, or 256 on sm90. sm100 trains 192/128, and 256 from TransformerEngine "
+            "2.18 with cuDNN 9.23, or 9.25 if packed",
+            "Use smaller heads",
+        ),
         lambda call: replace(call, qk_dim=64, v_dim=64),
     ),
-    _Feature(
-        "dropout",
-        "a kernel that has it together with the call's other options",
-        "Leave dropout out",
+    _Removable(
+        Cause(
+            "dropout",
+            "a kernel that has it together with the call's other options",
+            "Leave dropout out",
+        ),
         lambda call: call.with_options(dropout_rate=0.0),
-    ),
-    _Feature(
-        "context parallelism by ring or all-gather",
-        "the packed kernel with statistics by token: sm90 or sm100, TransformerEngine 1.13 (on "
-        "ROCm, 2.2) and cuDNN 9.6; for a window, 2.1; for a causal all-gather over chunks, 2.2, "
-        "or 2.1 with a multiple of 64 tokens on each rank",
-        'Pass strategy="all_to_all" to ContextParallel',
-        lambda call: replace(call, order=None, gathers=False, is_quadratic=True),
     ),
 )
 
@@ -88,9 +77,9 @@ def beyond_the_kernel(call: KernelCall) -> Refusal | None:
 
 
 def explain(
-    call: KernelCall, met: list[Obstacle], has_plan: Callable[[KernelCall], bool]
+    call: KernelCall, met: list[Obstacle], has_route: Callable[[KernelCall], bool]
 ) -> Refusal:
-    """Why `call` has no plan. `met` holds what stood in the way of each route, cheapest first."""
+    """Why `call` has no route. `met` holds what stood in the way of each route, cheapest first."""
     if failure := next((obstacle for obstacle in met if obstacle.failed), None):
         return _refusal(
             call,
@@ -98,51 +87,46 @@ def explain(
             f"a kernel that computes it right, but {failure.reason}",
             "Install another cuDNN or TransformerEngine; te-compat doctor --run tries each feature",
         )
-    feature, needs, suggestion = _cause(call, has_plan)
+    cause = _cause(call, has_route)
     answers = [obstacle.said for obstacle in met if obstacle.said is not None]
     reasons = list(filter(None, answers))
     return _refusal(
         call,
-        feature,
-        needs,
-        _with_variables(suggestion) if answers else suggestion,
+        cause.feature,
+        cause.needs,
+        _with_variables(cause.suggestion) if answers else cause.suggestion,
         "; ".join(dict.fromkeys(reasons[:1] + reasons[-1:])),
     )
 
 
-def _cause(call: KernelCall, has_plan: Callable[[KernelCall], bool]) -> tuple[str, str, str]:
-    """The feature, what it needs, and a suggestion.
-
-    Features are taken away until the call has a plan. The last is a true cause.
-    """
+def _cause(call: KernelCall, has_route: Callable[[KernelCall], bool]) -> Cause:
+    """Features are taken away until the call has a route. The last is a true cause."""
     faults = known_faults.in_this_installation()
     for fault in faults:
         if fault.handling == "refused" and fault.affects(call):
             needs = f"a way round a known fault: {fault.effect}. {fault.link}".strip()
-            return fault.feature, needs, fault.suggestion
-    if call.order is not None and (lack := steps.lack(call)):
-        return (
-            f"context parallelism by ring or all-gather with {lack}",
-            "a strategy in which each rank sees whole rows",
-            'Pass strategy="all_to_all" to ContextParallel',
-        )
-    if has_plan(replace(call, is_quadratic=True)):
+            return Cause(fault.feature, needs, fault.suggestion)
+    if call.split and call.split.lack(call):
+        return call.split.cause(call)
+    if has_route(replace(call, is_quadratic=True)):
         obstacle = obstacles.find(call, faults) or Obstacle("the kernel lacks a feature")
         way_out = obstacle.fault.suggestion if obstacle.fault else "Upgrade TransformerEngine"
-        if call.slots > 1 and has_plan(replace(call, slots=4, limited=True)):
+        if call.slots > 1 and has_route(replace(call, slots=4, has_limit=True)):
             way_out += ", or pass a max_segments_per_seq of at most 4"
-        return (
+        return Cause(
             "a call of this size that needs a dense mask",
             f"at most 2**31 logits on each device, not {call.logits // call.devices:,}. The mask "
             f"is needed because {obstacle.reason}",
             f"{way_out}, or use fewer or shorter rows on each device",
         )
-    simpler = call
-    for feature in _FEATURES:
+    simpler, features = call, list(_REMOVABLE)
+    if call.split:
+        features.append(_Removable(call.split.cause(call), lambda call: replace(call, split=None)))
+    for feature in features:
         before, simpler = simpler, feature.remove(simpler)
-        if simpler != before and has_plan(replace(simpler, is_quadratic=True)):
-            return feature.name, feature.needs, feature.suggestion
-    return "fused attention", *_ANY_KERNEL
+        if simpler != before and has_route(replace(simpler, is_quadratic=True)):
+            return feature.cause
+    return _NO_KERNEL
 
 
 def _with_variables(suggestion: str) -> str:
@@ -153,7 +137,7 @@ def _with_variables(suggestion: str) -> str:
     if not names:
         return suggestion
     unset = f"Some kernels are ruled out by {names}: unset that if you can"
-    return unset if suggestion == _ANY_KERNEL[1] else f"{unset}. {suggestion}"
+    return unset if suggestion == _NO_KERNEL.suggestion else f"{unset}. {suggestion}"
 
 
 @contextlib.contextmanager
@@ -162,7 +146,7 @@ def explaining(call: KernelCall) -> Iterator[None]:
     try:
         yield
     except bindings.RejectedError as error:
-        needs, advice = _ANY_KERNEL[0], _with_variables(_ANY_KERNEL[1])
+        needs, advice = _NO_KERNEL.needs, _with_variables(_NO_KERNEL.suggestion)
         refusal = _refusal(call, "this fused attention call", needs, advice, str(error))
         raise refusal.error() from error.__cause__
 
@@ -170,12 +154,12 @@ def explaining(call: KernelCall) -> Iterator[None]:
 def _refusal(
     call: KernelCall, feature: str, needs: str, suggestion: str, said: str = ""
 ) -> Refusal:
-    installation, cudnn, capability, _ = capabilities.machine()
-    machine = [str(installation)]
-    if cudnn:
-        machine += ["cuDNN " + ".".join(map(str, cudnn)), f"sm{capability}"]
-    if not installation.modelled:
-        machine.append(jax.devices()[0].device_kind)
-    found = f"{', '.join(machine)}; {call}" + (f"; it said: {said}" if said else "")
+    machine = capabilities.machine()
+    words = [str(machine.installation)]
+    if machine.cudnn:
+        words += ["cuDNN " + ".".join(map(str, machine.cudnn)), f"sm{machine.compute_capability}"]
+    if not machine.installation.modelled:
+        words.append(jax.devices()[0].device_kind)
+    found = f"{', '.join(words)}; {call}" + (f"; it said: {said}" if said else "")
     way_out = 'Or pass implementation="xla", or ("te", "xla") to keep the kernel where it serves.'
     return Refusal(feature, needs, found, f"{suggestion}. {way_out}")

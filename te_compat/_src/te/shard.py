@@ -9,65 +9,69 @@ import jax
 import jax.numpy as jnp
 
 from te_compat._src.jax_ext import lowering
-from te_compat._src.segments.spans import Spans
+from te_compat._src.jax_ext.partitioning import labelled
+from te_compat._src.segments.spans import Spans, is_bad_token
 from te_compat._src.te import bindings, capabilities, pieces, slots
-from te_compat._src.te.buffers import BackwardInputs, Gradients, Inputs, Outputs
+from te_compat._src.te.buffers import BackwardInputs, Gradients, Inputs, Labels, Outputs
 from te_compat._src.te.detect import detect
 from te_compat._src.te.kernel_call import KernelCall
 from te_compat._src.te.known_faults import OVERFLOWS
 from te_compat.errors import UnsupportedError
 
 _Result = TypeVar("_Result")
+_Tensors = TypeVar("_Tensors", Inputs, Gradients)
 _SMALL_OUTPUT = 2**24
 """Up to this many elements, a scatter that drops every index is quicker than a condition."""
 
 
-def labels(call: KernelCall, inputs: Inputs) -> tuple[Any, Any]:
-    """What the axes of the `Inputs` and of the `Outputs` are, for partitioning."""
-    queries, keys, spans, states = (
-        "batch _ heads _",
-        "batch _ kv_heads _",
-        "batch _",
-        "batch heads _",
-    )
+def labels(call: KernelCall, inputs: Inputs) -> Labels:
+    keys, by_row, states = "batch _ kv_heads _", "batch _", "batch heads _"
     rows, heads = (1, 1) if inputs.bias is None else inputs.bias.shape[:2]
     bias = f"{'batch' if rows > 1 else '_'} {'heads' if heads == call.heads else '_'} _ _"
     lse = "batch _ heads" if call.packed else "batch heads _"
-    return (
-        Inputs._make([queries, keys, keys, bias, "heads", Spans(*[spans] * 5), states, None]),
-        Outputs._make([queries, lse, states]),
+    return Labels(
+        labelled(
+            Inputs,
+            query="batch _ heads _",
+            key=keys,
+            value=keys,
+            bias=bias,
+            sinks="heads",
+            spans=Spans._make([by_row] * 4),
+            bad_tokens=by_row,
+            seeds=states,
+        ),
+        labelled(Outputs, output="batch _ heads _", lse=lse, rng_state=states),
     )
 
 
 def forward(call: KernelCall, inputs: Inputs) -> Outputs:
     inputs = _guard_offsets(call, _with_both_sides(inputs))
     batch, _, heads, _ = inputs.query.shape
-    kernel, spans = _forward_in_pieces(call, inputs), inputs.spans
-    if spans is not None and _has_padding(call):
-        output, lse, states = _forward_with_padding(kernel, inputs, spans)
+    kernel = _forward_in_pieces(call, inputs)
+    if inputs.spans is not None and _has_padding(call):
+        found = _forward_with_padding(kernel, inputs, inputs.spans)
     else:
-        output, lse, states = _run(call, inputs, kernel)
-    if spans is not None and spans.nan_tokens is not None:
-        output = _write_nan(output, spans)
+        found = _run(call, inputs, kernel)
+    output = found.output
+    if inputs.bad_tokens is not None:
+        output = _write_nan(output, inputs.bad_tokens)
     if not (call.backward or call.keeps_lse):
         return Outputs(output)
-    assert lse is not None and states is not None
+    assert found.lse is not None and found.rng_state is not None
     # These are the true layouts, whatever shape a release declares.
-    outputs = Outputs(
-        output, lse.reshape((batch, -1, heads) if call.packed else (batch, heads, -1))
-    )
+    lse = found.lse.reshape((batch, -1, heads) if call.packed else (batch, heads, -1))
     # CK's builds differ in how they lay out the packed log-sum-exp, so it is tied to the shard too.
     unknown = call.packed and detect().backend == "rocm"
-    if call.options.dropout_rate or _is_by_slot(call, lse) or unknown:
-        words = jnp.append(states[:, 0], _shard_tag(inputs))
-        return outputs._replace(rng_state=jnp.broadcast_to(words, (batch, heads, len(words))))
-    return outputs
+    if call.options.dropout_rate or _is_by_slot(call, found.lse) or unknown:
+        words = jnp.append(found.rng_state[:, 0], _shard_tag(inputs))
+        return Outputs(output, lse, jnp.broadcast_to(words, (batch, heads, len(words))))
+    return Outputs(output, lse)
 
 
 def backward(call: KernelCall, arrays: BackwardInputs) -> Gradients:
-    inputs, outputs, cotangent = arrays
+    inputs, outputs, cotangent = _with_both_sides(arrays.inputs), arrays.outputs, arrays.cotangent
     assert outputs.lse is not None
-    inputs = _with_both_sides(inputs)
     if inputs.spans is not None and _has_padding(call):
         cotangent = _zero_padding(cotangent, inputs.spans.q_length)
         inputs = _with_zero_padding(inputs, inputs.spans)
@@ -85,15 +89,17 @@ def backward(call: KernelCall, arrays: BackwardInputs) -> Gradients:
         arrays = BackwardInputs(inputs, Outputs(outputs.output, lse, states), cotangent)
         return pieces.backward(call, partial(_backward_kernel, call), arrays)
 
-    query, key, value, bias = _run(call, inputs, in_pieces)
+    gradients = _run(call, inputs, in_pieces)
     if inputs.spans is not None and _has_padding(call):
-        query = _zero_padding(query, inputs.spans.q_length)
-        key, value = (_zero_padding(x, inputs.spans.kv_length) for x in (key, value))
+        gradients = _with_zero_padding(gradients, inputs.spans)
     if inputs.spans is not None and call.packed and detect().backend == "rocm":
         # Some builds never write the gradients of the keys before a row's first document.
         used = slots.covered(inputs.spans.kv_start, inputs.spans.kv_length, call.kv_length)
-        key, value = (jnp.where(used[..., None, None], x, 0) for x in (key, value))
-    return Gradients(query, key, value, bias)
+        key, value = (
+            jnp.where(used[..., None, None], x, 0) for x in (gradients.key, gradients.value)
+        )
+        gradients = gradients._replace(key=key, value=value)
+    return gradients
 
 
 def _has_padding(call: KernelCall) -> bool:
@@ -119,11 +125,11 @@ def _forward_with_padding(
     )
 
 
-def _with_zero_padding(inputs: Inputs, spans: Spans) -> Inputs:
-    return inputs._replace(
-        query=_zero_padding(inputs.query, spans.q_length),
-        key=_zero_padding(inputs.key, spans.kv_length),
-        value=_zero_padding(inputs.value, spans.kv_length),
+def _with_zero_padding(tensors: _Tensors, spans: Spans) -> _Tensors:
+    return tensors._replace(
+        query=_zero_padding(tensors.query, spans.q_length),
+        key=_zero_padding(tensors.key, spans.kv_length),
+        value=_zero_padding(tensors.value, spans.kv_length),
     )
 
 
@@ -136,35 +142,41 @@ def _forward_in_pieces(call: KernelCall, inputs: Inputs) -> Callable[[Inputs], O
 def _forward_kernel(call: KernelCall, inputs: Inputs) -> Outputs:
     if not call.moves_rows_to_heads(inputs.bias):
         return bindings.forward(call, inputs)
-    output, lse, state = bindings.forward(call, _as_one_row(inputs))
-    assert lse is not None
-    batch = len(inputs.query)
-    return Outputs(_heads_to_rows(output, batch), lse.reshape(batch, -1, *lse.shape[2:]), state)
+    outputs, batch = bindings.forward(call, _as_one_row(inputs)), len(inputs.query)
+    assert outputs.lse is not None
+    return outputs._replace(
+        output=_heads_to_rows(outputs.output, batch),
+        lse=outputs.lse.reshape(batch, -1, *outputs.lse.shape[2:]),
+    )
 
 
 def _backward_kernel(call: KernelCall, arrays: BackwardInputs) -> Gradients:
-    inputs, (output, lse, state), cotangent = arrays
-    assert lse is not None
+    inputs, outputs, batch = arrays.inputs, arrays.outputs, len(arrays.cotangent)
+    assert outputs.lse is not None
     if not call.moves_rows_to_heads(inputs.bias):
         return bindings.backward(call, arrays)
-    outputs = Outputs(_rows_to_heads(output), lse.reshape(1, -1, *lse.shape[2:]), state)
-    one_row = BackwardInputs(_as_one_row(inputs), outputs, _rows_to_heads(cotangent))
-    *tensors, bias = bindings.backward(call, one_row)
-    assert bias is not None
-    batch = len(inputs.query)
-    query, key, value = (_heads_to_rows(x, batch) for x in tensors)
-    return Gradients(query, key, value, bias.reshape(batch, -1, *bias.shape[2:]))
+    lse = outputs.lse.reshape(1, -1, *outputs.lse.shape[2:])
+    outputs = outputs._replace(output=_rows_to_heads(outputs.output), lse=lse)
+    one_row = BackwardInputs(_as_one_row(inputs), outputs, _rows_to_heads(arrays.cotangent))
+    gradients = bindings.backward(call, one_row)
+    assert gradients.bias is not None
+    return Gradients(
+        query=_heads_to_rows(gradients.query, batch),
+        key=_heads_to_rows(gradients.key, batch),
+        value=_heads_to_rows(gradients.value, batch),
+        bias=gradients.bias.reshape(batch, -1, *gradients.bias.shape[2:]),
+    )
 
 
 def _with_both_sides(inputs: Inputs) -> Inputs:
-    if inputs.spans is None or inputs.spans.kv_length is not None:
+    spans = inputs.spans
+    if spans is None or spans.kv_length is not None:
         return inputs
-    start, length = inputs.spans[:2]
-    return inputs._replace(spans=inputs.spans._replace(kv_start=start, kv_length=length))
+    return inputs._replace(spans=spans._replace(kv_start=spans.q_start, kv_length=spans.q_length))
 
 
 def _run(call: KernelCall, inputs: Inputs, kernel: Callable[[Inputs], _Result]) -> _Result:
-    if call.limited or not call.packed or inputs.spans is None:
+    if call.has_limit or not call.packed or inputs.spans is None:
         return kernel(inputs)
     if _is_by_slot(call, jax.eval_shape(_forward_in_pieces(call, inputs), inputs).lse):
         return kernel(inputs)
@@ -172,7 +184,7 @@ def _run(call: KernelCall, inputs: Inputs, kernel: Callable[[Inputs], _Result]) 
     return slots.with_fewest_slots(inputs.spans, heads, lambda x: kernel(inputs._replace(spans=x)))
 
 
-def _write_nan(output: jax.Array, spans: Spans) -> jax.Array:
+def _write_nan(output: jax.Array, bad_tokens: jax.Array) -> jax.Array:
     """Write in place, because a select over the output costs up to 7% of the attention.
 
     The indices of good tokens lie past the row's end, and are dropped. They are distinct, so that
@@ -181,14 +193,14 @@ def _write_nan(output: jax.Array, spans: Spans) -> jax.Array:
     batch, length = output.shape[:2]
 
     def write(output: jax.Array) -> jax.Array:
-        tokens = jnp.arange(length)[None] + jnp.where(spans.is_nan_token(length), 0, length)
+        tokens = jnp.arange(length, dtype=jnp.int32)[None]
+        tokens += jnp.where(is_bad_token(bad_tokens, tokens), 0, length)
         at = jnp.arange(batch)[:, None], tokens
         return output.at[at].set(jnp.nan, mode="drop", unique_indices=True)
 
     if output.size <= _SMALL_OUTPUT:
         return write(output)
-    assert spans.nan_tokens is not None
-    return jax.lax.cond(spans.nan_tokens.any(), write, lambda output: output, output)
+    return jax.lax.cond(bad_tokens.any(), write, lambda output: output, output)
 
 
 def _guard_offsets(call: KernelCall, inputs: Inputs) -> Inputs:

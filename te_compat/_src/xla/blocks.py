@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from te_compat._src.call import Operands
+from te_compat._src.mask import KeyRanges
 
 _BLOCK = 256
 # One block of queries leaves most of a GPU idle, so it takes this many heads of blocks at a time.
@@ -29,7 +30,6 @@ class Blocks(NamedTuple):
     seed: jax.Array | None
     first: jax.Array  # biq: the first key that a query sees
     stop: jax.Array  # biq: one past the last
-    is_nan: jax.Array | None  # biq: the queries that mark a bad row, and see no key
 
     @property
     def accumulator(self) -> jnp.dtype:
@@ -37,8 +37,8 @@ class Blocks(NamedTuple):
         return jnp.promote_types(self.query.dtype, jnp.float32)
 
 
-def cut(operands: Operands, first: jax.Array, stop: jax.Array, is_nan: jax.Array | None) -> Blocks:
-    query, key, value, bias, sinks, seed, mask = operands
+def cut(operands: Operands, mask: jax.Array | None, ranges: KeyRanges) -> Blocks:
+    (query, key, value), bias, sinks = operands.qkv, operands.bias, operands.sinks
     batch, q_length, heads, size = query.shape
     groups = key.shape[2]
     wide = jnp.float64 if query.dtype == jnp.float64 else jnp.float32
@@ -70,10 +70,9 @@ def cut(operands: Operands, first: jax.Array, stop: jax.Array, is_nan: jax.Array
         bias=None if bias is None else like_logits(bias).astype(wide),
         sinks=None if sinks is None else sinks.reshape(groups, -1).astype(wide),
         mask=None if mask is None else like_logits(mask),
-        seed=seed,
-        first=blocks_of(first + offset, q_blocks),
-        stop=blocks_of(stop + offset, q_blocks),
-        is_nan=None if is_nan is None else blocks_of(is_nan, q_blocks),
+        seed=operands.seed,
+        first=blocks_of(ranges.first + offset, q_blocks),
+        stop=blocks_of(ranges.stop + offset, q_blocks),
     )
 
 

@@ -84,9 +84,6 @@ def _forward(blocks: Blocks, options: Options) -> tuple[jax.Array, Stats]:
             output *= decay[..., None]
         total = jnp.where(total == 0, 1, total)
         output /= total[..., None]
-        if blocks.is_nan is not None:
-            is_nan = tiles.take(blocks.is_nan, i)[:, :, None, None, :, None]
-            output = jnp.where(is_nan, jnp.nan, output)
         found = output.astype(narrow), Stats(shift, peak, jnp.log(total), largest)
         return jax.tree.map(partial(_put_queries, i), results, found), None
 

@@ -6,7 +6,6 @@ outermost to the innermost. The planner takes the cheapest choice of them that t
 
 from te_compat._src.te.polyfills import (
     centred_bias,
-    chunked_order,
     closed_window,
     document_per_row,
     head_sizes,
@@ -21,7 +20,6 @@ from te_compat._src.te.polyfills import (
 
 POLYFILLS = (
     positive_scale.POLYFILL,
-    chunked_order.POLYFILL,
     document_per_row.POLYFILL,
     mask_as_bias.POLYFILL,
     closed_window.POLYFILL,

@@ -11,9 +11,10 @@ import jax
 import jax.numpy as jnp
 
 from te_compat._src.call import Operands, Results
-from te_compat._src.segments.spans import Spans
+from te_compat._src.mask import Mask
+from te_compat._src.plan import Attend
 from te_compat._src.te.kernel_call import KernelCall
-from te_compat._src.te.polyfills.base import Attend, Polyfill, only_where, visibility
+from te_compat._src.te.polyfills.base import Polyfill, only_where
 
 _EXACT_FROM = 256
 """From this size on, subtracting within the query's dtype rounds no entry that carries weight."""
@@ -33,10 +34,10 @@ def _simplify(call: KernelCall) -> KernelCall | None:
     )
 
 
-def _run(call: KernelCall, attend: Attend, operands: Operands, spans: Spans | None) -> Results:
+def _run(call: KernelCall, attend: Attend, operands: Operands, mask: Mask) -> Results:
     assert operands.bias is not None
     bias = operands.bias.astype(jnp.promote_types(operands.bias.dtype, jnp.float32))
-    visible, _ = visibility(call, None)
+    visible = mask.visibility(call.sizes).pairs
     peak = jax.lax.stop_gradient(jnp.where(visible, bias, -jnp.inf).max(axis=3))
     sees = peak != -jnp.inf
     is_exact = (call.bias_dtype == call.dtype) & (jnp.abs(peak) < _EXACT_FROM)
@@ -48,7 +49,7 @@ def _run(call: KernelCall, attend: Attend, operands: Operands, spans: Spans | No
         sinks = sinks.astype(jnp.float32)
         shift = jnp.maximum(shift, jax.lax.stop_gradient(sinks) - _NO_WEIGHT)
         sinks = sinks - shift
-    results = attend(operands._replace(bias=bias.astype(call.dtype), sinks=sinks), spans)
+    results = attend(operands._replace(bias=bias.astype(call.dtype), sinks=sinks), mask)
     if results.lse is not None:
         results = results._replace(lse=results.lse + shift)
     return only_where(sees.swapaxes(1, 2), results)

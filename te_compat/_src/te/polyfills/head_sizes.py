@@ -4,9 +4,10 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from te_compat._src.call import Operands, Results
-from te_compat._src.segments.spans import Spans
+from te_compat._src.mask import Mask
+from te_compat._src.plan import Attend
 from te_compat._src.te.kernel_call import KernelCall
-from te_compat._src.te.polyfills.base import Attend, Polyfill, padded
+from te_compat._src.te.polyfills.base import Polyfill, padded
 
 _Sizes = tuple[int, int]
 """The head size of query and key, and that of value."""
@@ -17,10 +18,10 @@ def _polyfill(name: str, cost: float, grow: Callable[[int, int], _Sizes]) -> Pol
         qk_dim, v_dim = grow(call.qk_dim, call.v_dim)
         return replace(call, qk_dim=qk_dim, v_dim=v_dim)
 
-    def run(call: KernelCall, attend: Attend, operands: Operands, spans: Spans | None) -> Results:
+    def run(call: KernelCall, attend: Attend, operands: Operands, mask: Mask) -> Results:
         qk_dim, v_dim = grow(call.qk_dim, call.v_dim)
-        query, key, value = map(padded, operands[:3], (3, 3, 3), (qk_dim, qk_dim, v_dim))
-        results = attend(operands._replace(query=query, key=key, value=value), spans)
+        qkv = map(padded, operands.qkv, (3, 3, 3), (qk_dim, qk_dim, v_dim))
+        results = attend(operands.with_qkv(qkv), mask)
         return results._replace(output=results.output[..., : call.v_dim])
 
     return Polyfill(f"heads padded to {name}", cost, simplify, run)

@@ -5,18 +5,20 @@ from dataclasses import replace
 import jax.numpy as jnp
 
 from te_compat._src.call import Operands, Results
-from te_compat._src.segments.spans import Spans
+from te_compat._src.mask import Mask
+from te_compat._src.plan import Attend
 from te_compat._src.te.kernel_call import KernelCall
-from te_compat._src.te.polyfills.base import Attend, Polyfill
+from te_compat._src.te.polyfills.base import Polyfill
 
 
 def _simplify(call: KernelCall) -> KernelCall | None:
     return replace(call, kv_heads=call.heads)
 
 
-def _run(call: KernelCall, attend: Attend, operands: Operands, spans: Spans | None) -> Results:
-    key, value = (jnp.repeat(x, call.heads // call.kv_heads, axis=2) for x in operands[1:3])
-    return attend(operands._replace(key=key, value=value), spans)
+def _run(call: KernelCall, attend: Attend, operands: Operands, mask: Mask) -> Results:
+    group = call.heads // call.kv_heads
+    key, value = (jnp.repeat(x, group, axis=2) for x in (operands.key, operands.value))
+    return attend(operands._replace(key=key, value=value), mask)
 
 
 POLYFILL = Polyfill("repeated key heads", 8, _simplify, _run)

@@ -6,21 +6,22 @@ With a window or bottom-right alignment, the kernel takes no more queries than k
 from dataclasses import replace
 
 from te_compat._src.call import Operands, Results
-from te_compat._src.segments.spans import Spans, whole_rows
+from te_compat._src.mask import Mask
+from te_compat._src.plan import Attend
 from te_compat._src.te.kernel_call import KernelCall
-from te_compat._src.te.polyfills.base import Attend, Polyfill, padded
+from te_compat._src.te.polyfills.base import Polyfill, padded
 
 
 def _simplify(call: KernelCall) -> KernelCall | None:
-    if call.may_see_no_key and call.q_length > call.kv_length and not call.order:
+    if call.band.may_see_no_key and call.q_length > call.kv_length and not call.split:
         return replace(call, kv_length=call.q_length)
     return None
 
 
-def _run(call: KernelCall, attend: Attend, operands: Operands, spans: Spans | None) -> Results:
+def _run(call: KernelCall, attend: Attend, operands: Operands, mask: Mask) -> Results:
     key, value = padded(operands.key, 1, call.q_length), padded(operands.value, 1, call.q_length)
-    spans = spans or whole_rows(call.batch, call.q_length, call.kv_length)
-    return attend(operands._replace(key=key, value=value), spans)
+    mask = replace(mask, spans=mask.spans_for(call.sizes))
+    return attend(operands._replace(key=key, value=value), mask)
 
 
 POLYFILL = Polyfill("spare keys", 0, _simplify, _run)

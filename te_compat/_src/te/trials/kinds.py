@@ -1,7 +1,7 @@
 """The small call that stands for all calls which run the same kernel code."""
 
 from te_compat._src.call import Options
-from te_compat._src.te.context import steps
+from te_compat._src.mask import Band
 from te_compat._src.te.kernel_call import KernelCall
 
 _TILE = 128
@@ -12,32 +12,34 @@ _FEW = 16
 
 
 def kinds_of(call: KernelCall) -> list[KernelCall]:
-    """The kinds of the kernel's calls. A ring or an all-gather makes several."""
-    calls = [step.call for step in steps.schedule(call)] if call.order else [call]
+    """The kinds of the kernel's calls. One that is split into parts makes several."""
+    calls = call.split.kernel_calls(call) if call.split else [call]
     return list(dict.fromkeys(map(_kind_of, calls)))
 
 
 def _kind_of(call: KernelCall) -> KernelCall:
     """`call` without what cannot select other code, such as its batch or its window's width."""
-    options, group = call.options, call.heads // call.kv_heads
-    is_long = call.kv_length > _LONG and (options.left is not None or call.q_length <= _FEW)
+    band, group = call.band, call.heads // call.kv_heads
+    is_long = call.kv_length > _LONG and (band.left is not None or call.q_length <= _FEW)
     q_length, kv_length = _lengths(call, is_long)
     # The reference takes time for each logit, so a large group stands alone in long rows.
     kv_heads = 1 if q_length > _LONG and group > 2 else min(call.kv_heads, 2)
     return KernelCall(
         options=Options(
-            left=options.left and 37,
-            right=options.right and 21,
-            bottom_right=options.bottom_right,
             scale=call.qk_dim**-0.5,
             # Only the backward pass can show which weights were dropped.
-            dropout_rate=0.25 if options.dropout_rate and call.backward else 0.0,
+            dropout_rate=0.25 if call.options.dropout_rate and call.backward else 0.0,
             checkpoint_name="trial",
             returns_lse=call.keeps_lse,
         ),
+        band=Band(
+            left=band.left and 37,
+            right=band.right and 21,
+            bottom_right=band.bottom_right,
+            aligned=band.aligned and q_length == kv_length,
+        ),
         layout=call.layout,
-        aligned=call.aligned and q_length == kv_length,
-        limited=True,
+        has_limit=True,
         backward=call.backward,
         dtype=call.dtype,
         # A lone query in a lone row has kernel code of its own.

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from te_compat._src import reference
+from te_compat._src.mask import Mask
 from te_compat._src.segments.spans import Spans
 from te_compat._src.te.kernel_call import KernelCall
 
@@ -31,7 +32,7 @@ class Problem(NamedTuple):
     kind: KernelCall
     operands: dict[str, np.ndarray]
     cotangent: np.ndarray
-    spans: Spans | None
+    mask: Mask
     visible: np.ndarray
     """``bool[batch, q_length, kv_length]``"""
 
@@ -49,7 +50,9 @@ class Problem(NamedTuple):
 def draw(kind: KernelCall) -> Problem:
     rng, options = np.random.default_rng(0), kind.options
     kv_ids = _ids(_KEYS[kind.layout][: kind.batch], kind.kv_length)
-    q_ids = kv_ids if kind.aligned else _ids(_QUERIES[kind.layout][: kind.batch], kind.q_length)
+    q_ids = (
+        kv_ids if kind.band.aligned else _ids(_QUERIES[kind.layout][: kind.batch], kind.q_length)
+    )
 
     def normal(*shape: int) -> np.ndarray:
         return rng.standard_normal(shape, np.float32).astype(kind.dtype)
@@ -69,11 +72,12 @@ def draw(kind: KernelCall) -> Problem:
         operands["sinks"] = np.linspace(1, 5, kind.heads, dtype=np.float32)
     visible = reference.visibility(
         (q_ids, kv_ids),
-        causal_alignment="bottom_right" if options.bottom_right else "top_left",
-        local_window_size=(options.left, options.right),
+        causal_alignment="bottom_right" if kind.band.bottom_right else "top_left",
+        local_window_size=(kind.band.left, kind.band.right),
     )
     spans = None if kind.layout == "full" else _spans(q_ids, kv_ids, kind.slots)
-    return Problem(kind, operands, normal(*q_ids.shape, kind.heads, kind.v_dim), spans, visible)
+    cotangent = normal(*q_ids.shape, kind.heads, kind.v_dim)
+    return Problem(kind, operands, cotangent, Mask(kind.band, spans), visible)
 
 
 def _ids(rows: list[_Row], length: int) -> np.ndarray:

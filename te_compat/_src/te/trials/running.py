@@ -71,7 +71,7 @@ def _judge(problem: Problem, device: Any) -> Verdict:
 
     def attend(operands: dict[str, Any]) -> tuple[jax.Array, jax.Array | None]:
         call, given = replace(kind, backward=False), Operands(**operands, seed=seed)
-        results = differentiation.attend(call, None, given, problem.spans)
+        results = differentiation.attend(call, None, given, problem.mask)
         return results.output, results.lse
 
     def forward(operands: dict[str, Any]) -> tuple[Any, Any]:

@@ -1,11 +1,13 @@
 """Checks of the options that must be plain Python values when a call is traced."""
 
 import math
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from te_compat.errors import ArgumentError, ArgumentTypeError
+
+_Word = TypeVar("_Word", bound=str)
 
 
 def _scalar(name: str, value: Any, kinds: str, wanted: str) -> Any:
@@ -43,10 +45,10 @@ def flag(name: str, value: Any) -> bool:
     return bool(_scalar(name, value, "b", "a bool"))
 
 
-def choice(name: str, value: Any, *allowed: str) -> str:
+def choice(name: str, value: Any, *allowed: _Word) -> _Word:
     if not isinstance(value, str) or value not in allowed:
         raise ArgumentError(f"{name} must be {' or '.join(map(repr, allowed))}, not {value!r}.")
-    return value
+    return allowed[allowed.index(value)]
 
 
 def pad_id(value: Any) -> int | None:

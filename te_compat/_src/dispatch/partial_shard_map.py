@@ -6,7 +6,7 @@ So we map over the remaining axes too, and the call runs on plain shards.
 
 import itertools
 import math
-from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -17,7 +17,8 @@ from jax.sharding import PartitionSpec
 from te_compat._src.call import Operands, Options, Results
 from te_compat._src.jax_ext import meshes, remat
 from te_compat._src.jax_ext.nested_shard_map import nested_shard_map
-from te_compat._src.segments.spans import Spans
+from te_compat._src.mask import Mask
+from te_compat._src.plan import Attend
 from te_compat.errors import UnsupportedError
 
 
@@ -33,40 +34,38 @@ def refusal(remaining: dict[str, int]) -> UnsupportedError | None:
 
 
 def attend(
-    on_shard: Callable[[Operands, Spans | None], Results],
-    operands: Operands,
-    spans: Spans | None,
-    options: Options,
-    remaining: dict[str, int],
+    on_shard: Attend, operands: Operands, mask: Mask, options: Options, remaining: dict[str, int]
 ) -> Results:
     """`remaining` has the size of each mesh axis that is not mapped over yet."""
     query = operands.query
     batch, heads = _batch_and_head_axes(query, operands.key.shape[2], remaining)
 
-    def spec(*axes: tuple[str, ...]) -> PartitionSpec:
+    def spec(*axes: tuple[str, ...]) -> Any:
         return PartitionSpec(*(names or None for names in axes))
 
-    def like_logits(array: jax.Array | None) -> PartitionSpec:
+    def like_logits(array: jax.Array | None) -> Any:
         rows, columns = (1, 1) if array is None else array.shape[:2]
         return spec(batch * (rows > 1), heads * (columns > 1))
 
-    def run(floats: tuple[Any, ...], others: tuple[Any, ...]) -> tuple[Any, Any]:
-        seed, mask, spans = others
+    def run(floats: Operands, others: tuple[Any, Mask]) -> tuple[Any, Any]:
+        seed, mask = others
         if seed is not None and batch + heads:
             seed += jax.lax.axis_index(batch + heads).astype(jnp.uint32)
-        output, lse, max_logit = on_shard(Operands._make([*floats, seed, mask]), spans)
+        results = on_shard(floats._replace(seed=seed), mask)
+        max_logit = results.max_logit
         if max_logit is not None and batch:
             max_logit = jax.lax.pmax(max_logit, batch)
-        return (output, lse), max_logit
+        return (results.output, results.lse), max_logit
 
-    tensor = spec(batch, (), heads)
+    tensor, rows = spec(batch, (), heads), spec(batch)
+    of_operands = Operands(
+        tensor, tensor, tensor, bias=like_logits(operands.bias), sinks=spec(heads)
+    )
+    of_mask = replace(mask, spans=rows, dense=like_logits(mask.dense), bad_tokens=rows)
     (output, lse), max_logit = nested_shard_map(
         run,
-        (operands[:5], (operands.seed, operands.mask, spans)),
-        in_specs=(
-            (tensor, tensor, tensor, like_logits(operands.bias), spec(heads)),
-            (spec(), like_logits(operands.mask), spec(batch)),
-        ),
+        (operands._replace(seed=None), (operands.seed, mask)),
+        in_specs=(of_operands, (spec(), of_mask)),
         out_specs=((tensor, tensor), spec(heads)),
         axes=set(remaining),
         sharding_axes=batch + heads,

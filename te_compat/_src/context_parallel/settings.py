@@ -6,8 +6,8 @@ from typing import Any, Literal, TypeVar
 
 import numpy as np
 
-from te_compat._src.arguments import scalars
-from te_compat._src.segments.orders import Order
+from te_compat._src import scalars
+from te_compat._src.context_parallel.orders import Order
 from te_compat.errors import ArgumentError, ArgumentTypeError
 
 _Array = TypeVar("_Array")
@@ -55,27 +55,29 @@ class ContextParallel:
 
     def reorder(self, x: _Array, *, seq_dim: int = 1) -> _Array:
         """A NumPy or JAX array with its tokens in the order that attention takes and returns."""
-        return _permuted(self._order.reorder, x, seq_dim)
+        return _permuted(order_of(self).reorder, x, seq_dim)
 
     def restore(self, x: _Array, *, seq_dim: int = 1) -> _Array:
         """The inverse of `reorder`."""
-        return _permuted(self._order.restore, x, seq_dim)
-
-    @property
-    def _order(self) -> Order:
-        if not self.load_balanced or self.size == 1:
-            return Order("contiguous", self.size)
-        return Order("striped" if self.layout == "thd" else "mirrored", self.size, self.stripe_size)
-
-    @property
-    def _runs_in_steps(self) -> bool:
-        return self.strategy != "all_to_all"
+        return _permuted(order_of(self).restore, x, seq_dim)
 
 
 ContextParallel.__module__ = "te_compat.context_parallel"  # The name that pickles store.
 
 
-def _read_context_parallel(value: Any) -> ContextParallel | None:
+def order_of(parallel: ContextParallel) -> Order:
+    if not parallel.load_balanced or parallel.size == 1:
+        return Order("contiguous", parallel.size)
+    kind: Literal["striped", "mirrored"] = "striped" if parallel.layout == "thd" else "mirrored"
+    return Order(kind, parallel.size, parallel.stripe_size)
+
+
+def runs_in_steps(parallel: ContextParallel | None) -> bool:
+    """Whether it is a ring or an all-gather."""
+    return parallel is not None and parallel.strategy != "all_to_all"
+
+
+def read_context_parallel(value: Any) -> ContextParallel | None:
     """The ``context_parallel`` argument of a call; None if its size is 1."""
     if value is not None and not isinstance(value, ContextParallel):
         raise ArgumentTypeError(

@@ -4,23 +4,19 @@ from typing import NamedTuple
 
 import numpy as np
 
+from te_compat._src.context_parallel.orders import Order
+from te_compat._src.mask import Band
 from te_compat._src.segments.arrays import Array, columns, cummax, cumsum, namespace, previous
 from te_compat._src.segments.ids import classify
-from te_compat._src.segments.orders import Order
 from te_compat._src.segments.runs import find_runs
 from te_compat._src.segments.spans import RowLengths
 
 
-class Band(NamedTuple):
-    """The keys around a diagonal. With `ends`, that goes through a row's last query and key."""
-
-    left: int | None
-    right: int | None
-    ends: RowLengths
-
-    def holds(self, ahead: Array) -> Array:
-        left, right = self.left, self.right
-        return (left is None or ahead >= -left) & (right is None or ahead <= right)
+class Found(NamedTuple):
+    ids: tuple[Array, Array]
+    """Of the queries and of the keys."""
+    failed: Array
+    """``bool[batch]``: the rows that have no such ids."""
 
 
 def ends(allowed: Array, order: Order | None = None) -> RowLengths:
@@ -31,20 +27,20 @@ def ends(allowed: Array, order: Order | None = None) -> RowLengths:
 
 
 def documents(
-    allowed: Array, band: Band, left: int | None, limit: int | None
-) -> tuple[tuple[Array, Array], Array]:
-    """The ``(q_ids, kv_ids)`` for ``bool[batch, q, kv]``, and the rows that have none.
+    allowed: Array, of_row: Band, of_document: Band, ends: RowLengths, limit: int | None
+) -> Found:
+    """The ids for ``bool[batch, q, kv]``, such that the band `of_document` shows just the keys that
+    the mask and the band `of_row` show.
 
-    Within each document, `band` then shows just the keys that the mask and the row's own band
-    show. That one reaches `left` keys back. Rows that have no such ids, or more than `limit`
-    documents, become all padding.
+    If `ends` are given, the diagonals go through the last query and key. Rows that have no such
+    ids, or more than `limit` documents, become all padding.
     """
-    xp, length, (q_end, kv_end) = namespace(allowed), allowed.shape[2], band.ends
+    xp, length = namespace(allowed), allowed.shape[2]
     key = xp.arange(length, dtype=np.int32)[None, None]
-    ahead, bottom_right = key - columns(allowed)[..., None], band.ends.are_given
-    if q_end is not None:
-        ahead = ahead + (q_end - kv_end)[:, None, None]
-    meant = allowed & band._replace(left=left).holds(ahead)
+    ahead, bottom_right = key - columns(allowed)[..., None], ends.are_given
+    if ends.query is not None and ends.key is not None:
+        ahead = ahead + (ends.query - ends.key)[:, None, None]
+    meant = allowed & _holds(of_row, ahead)
     allowed = allowed if bottom_right else meant
     first = xp.where(allowed, key, length).min(axis=2)
     stop = xp.where(allowed, key + 1, 0).max(axis=2)
@@ -58,7 +54,13 @@ def documents(
     inside = step * (kv.positions()[:, None, ::step] - q.positions()[:, ::step, None])
 
     same = (q_ids[..., None] == kv_ids[:, None]) & (q_ids[..., None] > 0)
-    differs = meant != (same & band.holds(inside))
+    differs = meant != (same & _holds(of_document, inside))
     scattered = (kv.count != q.count) | ((kv_ids > 0) & (kv_ids < cummax(kv_ids))).any(axis=1)
     bad = differs.any(axis=(1, 2)) | scattered | (q.count > (limit or q_ids.shape[1]))
-    return (xp.where(bad[:, None], 0, q_ids), xp.where(bad[:, None], 0, kv_ids)), bad
+    return Found((xp.where(bad[:, None], 0, q_ids), xp.where(bad[:, None], 0, kv_ids)), bad)
+
+
+def _holds(band: Band, ahead: Array) -> Array | bool:
+    """Whether a key that lies so far ahead of the diagonal is in the band."""
+    left, right = band.left, band.right
+    return (left is None or ahead >= -left) & (right is None or ahead <= right)

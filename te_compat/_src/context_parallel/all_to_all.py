@@ -5,21 +5,21 @@ than heads, groups of ranks exchange among themselves, and the groups form a rin
 """
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec
 
-from te_compat._src.call import Operands, Results
-from te_compat._src.context_parallel import ContextParallel
+from te_compat._src.call import Call, Operands, Results
+from te_compat._src.context_parallel.collectives import swap_ranks
+from te_compat._src.context_parallel.orders import Order
+from te_compat._src.context_parallel.settings import ContextParallel, order_of
 from te_compat._src.jax_ext import meshes
-from te_compat._src.jax_ext.collectives import swap_ranks
-from te_compat._src.segments.arrays import Array, namespace
-from te_compat._src.segments.orders import Order
+from te_compat._src.mask import Mask
+from te_compat._src.plan import Attend
+from te_compat._src.segments.arrays import Array, is_traced, namespace
 
 _MOST_SPARE_HEADS = 1 / 3
 """Up to this share, heads of zeros cost less than a ring does."""
@@ -42,11 +42,21 @@ class Exchange:
         groups = self.order.ranks // self.ranks
         return self.order._replace(ranks=groups) if groups > 1 else None
 
-    def around(self, attend: Callable[[Operands], Results], operands: Operands) -> Results:
-        """``attend(operands)``, with each rank calling `attend` on its own heads."""
-        query, key, value, bias, sinks, seed, mask = operands
-        heads, kv_heads = query.shape[2], key.shape[2]
-        bias, mask = map(self.order.restore_logits, (bias, mask))
+    def call_of_a_rank(self, call: Call) -> Call:
+        """For planning: query, key and value are only shapes."""
+
+        def share(array: jax.Array, heads: int) -> Any:
+            batch, length, _, size = array.shape
+            return jax.ShapeDtypeStruct((batch, length, heads // self.ranks, size), array.dtype)
+
+        qkv = map(share, call.operands.qkv, (self.heads, self.kv_heads, self.kv_heads))
+        devices = max(call.devices // self.ranks, 1)
+        return replace(call, operands=call.operands.with_qkv(qkv), devices=devices)
+
+    def around(self, attend: Attend, operands: Operands, mask: Mask) -> Results:
+        """``attend(operands, mask)``, with each rank calling `attend` on its own heads."""
+        heads, kv_heads = operands.query.shape[2], operands.key.shape[2]
+        bias, dense = map(self.order.restore_logits, (operands.bias, mask.dense))
 
         def by_rank(array: jax.Array | None, axis: int) -> jax.Array | None:
             if array is None:
@@ -66,22 +76,31 @@ class Exchange:
                 return self._to_rows(array)
             return jnp.moveaxis(array[..., 0, :], 3, 0)  # Each rank has all of these tokens.
 
-        if seed is not None:
-            root = jax.random.wrap_key_data(seed, impl="threefry2x32")
-            seed = jax.random.bits(root, (self.ranks, 2), jnp.uint32)
-        query = self._to_rows(self._split_heads(query, 2, kv_heads))
-        tensors = query, keys_by_rank(key), keys_by_rank(value)
-        others = by_rank(bias, 1), by_rank(sinks, 0), seed, by_rank(mask, 1)
-        output, lse, max_logit = jax.vmap(attend)(Operands._make([*tensors, *others]))
+        def on_rank(operands: Operands, dense: jax.Array | None) -> Results:
+            return attend(operands, replace(mask, dense=dense))
 
         def by_token(array: jax.Array) -> jax.Array:
             return self._join_heads(self._to_tokens(array), 2, heads, kv_heads)
 
+        seed = operands.seed
+        if seed is not None:
+            root = jax.random.wrap_key_data(seed, impl="threefry2x32")
+            seed = jax.random.bits(root, (self.ranks, 2), jnp.uint32)
+        of_ranks = Operands(
+            query=self._to_rows(self._split_heads(operands.query, 2, kv_heads)),
+            key=keys_by_rank(operands.key),
+            value=keys_by_rank(operands.value),
+            bias=by_rank(bias, 1),
+            sinks=by_rank(operands.sinks, 0),
+            seed=seed,
+        )
+        results = jax.vmap(on_rank)(of_ranks, by_rank(dense, 1))
+        max_logit = results.max_logit
         if max_logit is not None:
             max_logit = max_logit.reshape(self.ranks, self.kv_heads // self.ranks, -1)
             max_logit = self._join_heads(max_logit.swapaxes(0, 1), 0, heads, kv_heads)
-        lse = None if lse is None else by_token(lse[..., None])[..., 0]
-        return Results(by_token(output), lse, max_logit)
+        lse = None if results.lse is None else by_token(results.lse[..., None])[..., 0]
+        return Results(by_token(results.output), lse, max_logit)
 
     def _split_heads(self, array: Array, axis: int, kv_heads: int) -> Array:
         """From query heads to ``[key heads of a rank, ranks, query heads of a key head]``.
@@ -124,14 +143,16 @@ class Exchange:
         return array.reshape(batch, length, *array.shape[4:])
 
 
-def plan(parallel: ContextParallel, operands: Operands, *, may_use_ring: bool) -> Exchange:
+def choose_exchange(
+    parallel: ContextParallel, operands: Operands, *, may_use_ring: bool
+) -> Exchange:
     heads, kv_heads, ranks = operands.query.shape[2], operands.key.shape[2], parallel.size
 
     def with_copies(copies: int) -> Exchange:
         """Each copy of a key head serves a share of its query heads, on a rank of its own."""
         distinct, group = kv_heads + -kv_heads % (ranks // copies), heads // kv_heads
         padded = distinct * (group + -group % copies)
-        return Exchange(parallel._order, ranks, padded, distinct * copies, copies)
+        return Exchange(order_of(parallel), ranks, padded, distinct * copies, copies)
 
     def with_fewest_heads() -> Exchange:
         choices = (with_copies(n) for n in range(1, ranks + 1) if ranks % n == 0)
@@ -142,30 +163,20 @@ def plan(parallel: ContextParallel, operands: Operands, *, may_use_ring: bool) -
         ranks = math.gcd(heads, ranks)
         best = with_fewest_heads()
     # Where heads are sharded as well, each shard needs a key head.
-    shards = math.gcd(meshes.head_shards(operands.query, parallel.axis), best.heads // ranks)
+    shards = math.gcd(_head_shards(operands.query, parallel.axis), best.heads // ranks)
     more = shards // math.gcd(shards, best.kv_heads // ranks)
     return replace(best, kv_heads=best.kv_heads * more, copies=best.copies * more)
 
 
-def shard_tokens(operands: Operands, parallel: ContextParallel) -> Operands:
-    """Shard the tokens over its axis. If JAX shows no mesh, the operands stay as they are."""
-    mesh, axis = meshes.mesh_of(operands.query), parallel.axis
-    if mesh is None or meshes.is_mapped_over(axis):
-        return operands
-    free = PartitionSpec.UNCONSTRAINED
-    dealt_out = NamedSharding(mesh, PartitionSpec(free, axis, free, free))
-    # Left free, the heads' gradients could lie on part of the axis, for which JAX has no name.
-    whole = NamedSharding(mesh, PartitionSpec(free, None, None, free))
-    of_keys = dealt_out if parallel._order.fits(operands.key.shape[1]) else whole
-    query, key, value = _constrained(operands[:3], (dealt_out, of_keys, of_keys))
-    return operands._replace(query=query, key=key, value=value)
-
-
-@partial(jax.jit, static_argnums=1)  # Axes can be left free only under jit.
-def _constrained(
-    arrays: tuple[jax.Array, ...], shardings: tuple[NamedSharding, ...]
-) -> tuple[jax.Array, ...]:
-    return jax.lax.with_sharding_constraint(arrays, shardings)
+def _head_shards(query: Any, context_axis: str) -> int:
+    """Into how many shards the heads are cut. Where that is hidden, as under ``jit``, into how many
+    they must be for each device to have work, because the batch is too small. It affects only time.
+    """
+    if not is_traced(query):
+        return query.shape[2] // query.sharding.shard_shape(query.shape)[2]
+    axes = meshes.automatic_axes(query)
+    others = math.prod(n for axis, n in axes.items() if axis != context_axis)
+    return others // math.gcd(others, len(query))
 
 
 def _padded(array: Array, axis: int, size: int) -> Array:

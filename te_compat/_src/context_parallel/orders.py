@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from te_compat._src.segments.arrays import Array, namespace
+from te_compat._src.segments.sources import Segments, Source
 from te_compat.errors import ArgumentError
 
 
@@ -52,6 +53,17 @@ class Order(NamedTuple):
         xp, size = namespace(rank, position), self.chunk_size(length)
         return sum(xp.clip(position - start, 0, size) for start in self.chunk_starts(rank, length))
 
+    def position(self, token: Array, length: int) -> Array:
+        """Where in the original row the reordered tokens with these indices stand."""
+        if self.kind == "contiguous":
+            return token
+        chunk, offset = divmod(token, self.chunk_size(length))
+        if self.kind == "striped":
+            rounds, rest = divmod(offset, self.stripe)
+            return (rounds * self.ranks + chunk) * self.stripe + rest
+        early, late = self.chunk_starts(chunk // 2, length)
+        return namespace(token).where(chunk % 2, late, early) + offset
+
     def reorder(self, array: Array, axis: int = 1) -> Array:
         return self._permute(array, axis, inverse=False)
 
@@ -70,6 +82,13 @@ class Order(NamedTuple):
             side if at and not self.fits(side.shape[1]) else self._permute(side, 1, inverse)
             for at, side in enumerate(sides)
         ]
+
+    def restore_descriptor(self, source: Source) -> Source:
+        """A descriptor's ids come in this order. Plain ids and lengths do not."""
+        if not isinstance(source, Segments) or source.positions is None:
+            return source
+        sides, positions = tuple(self.restore_sides(source.sides)), self.restore(source.positions)
+        return source._replace(sides=sides, positions=positions, is_restored=True)
 
     def restore_logits(self, array: Array | None) -> Array | None:
         """Restore both token axes of a bias or a mask, as far as they are dealt out."""

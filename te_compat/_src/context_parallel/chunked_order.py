@@ -11,33 +11,38 @@ import jax
 import jax.numpy as jnp
 
 from te_compat._src.call import Operands, Results
-from te_compat._src.jax_ext.collectives import swap_ranks
-from te_compat._src.segments.orders import Order
-from te_compat._src.segments.spans import Spans
-from te_compat._src.te.context import steps
+from te_compat._src.context_parallel.collectives import swap_ranks
+from te_compat._src.context_parallel.orders import Order
+from te_compat._src.context_parallel.steps import InSteps
+from te_compat._src.mask import Mask
+from te_compat._src.plan import Attend
 from te_compat._src.te.kernel_call import KernelCall
-from te_compat._src.te.polyfills.base import Attend, Polyfill
-
-_FEWEST_TOKENS = 256
-"""With fewer tokens on a rank, the further exchanges are not worth their latency."""
+from te_compat._src.te.polyfills.base import Polyfill
 
 
 def _simplify(call: KernelCall) -> KernelCall | None:
-    order = call.order
-    if order is None or order.kind != "striped" or not call.aligned:
+    order = _steps_of(call).order
+    if order.kind != "striped" or not call.band.aligned:
         return None
     if call.q_length % (2 * order.ranks**2 * order.stripe):
         return None
-    return replace(call, order=Order("mirrored", order.ranks))
+    return replace(call, split=replace(_steps_of(call), order=Order("mirrored", order.ranks)))
 
 
-def _run(call: KernelCall, attend: Attend, operands: Operands, spans: Spans | None) -> Results:
-    assert call.order is not None
-    striped, mirrored = call.order, Order("mirrored", call.order.ranks)
-    query, key, value = (_deal_again(array, striped, mirrored) for array in operands[:3])
-    output, lse, _ = attend(operands._replace(query=query, key=key, value=value), spans)
+def _run(call: KernelCall, attend: Attend, operands: Operands, mask: Mask) -> Results:
+    striped = _steps_of(call).order
+    mirrored = Order("mirrored", striped.ranks)
+    results = attend(
+        operands.with_qkv(_deal_again(x, striped, mirrored) for x in operands.qkv), mask
+    )
+    lse = results.lse
     lse = None if lse is None else _deal_again(lse[..., None], mirrored, striped)[..., 0]
-    return Results(_deal_again(output, mirrored, striped), lse)
+    return Results(_deal_again(results.output, mirrored, striped), lse)
+
+
+def _steps_of(call: KernelCall) -> InSteps:
+    assert isinstance(call.split, InSteps)
+    return call.split
 
 
 def _deal_again(array: jax.Array, old: Order, new: Order) -> jax.Array:
@@ -50,10 +55,7 @@ def _deal_again(array: jax.Array, old: Order, new: Order) -> jax.Array:
 
 
 def _is_faster(call: KernelCall) -> bool:
-    assert call.order is not None
-    ranks = call.order.ranks
-    is_worth_it = call.q_length // ranks >= _FEWEST_TOKENS and ranks >= 4
-    return call.causal and (is_worth_it if call.gathers else steps.skips_empty_steps(call))
+    return call.band.causal and _steps_of(call).prefers_chunks(call)
 
 
 POLYFILL = Polyfill("the stripes dealt out again as chunks", 7, _simplify, _run, _is_faster)

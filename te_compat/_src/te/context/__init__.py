@@ -1,1 +1,0 @@
-"""Context parallelism: attention over rows whose tokens are sharded."""
