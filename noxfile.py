@@ -43,22 +43,18 @@ os.environ["TE_COMPAT_CACHE_DIR"] = str(environments.WHEELS)
 STACKS = NEWEST, JAX_0_6, JAX_0_4
 LINT = Stack("lint", (*NEWEST.requirements, "ruff", "mypy"))
 WITH_SHARDY = [release.version for release in RELEASES if release.has_shardy]
+GENERATED_PAGES = {
+    "docs/support.md": "matrix.support",
+}
 
 
 def each(name, values, label=str):
     return nox.parametrize(name, [nox.param(value, id=label(value)) for value in values])
 
 
-def recording(arguments, tier, name):
-    """A run that was given arguments of its own may be partial, so it leaves no record."""
-    return arguments or [f"--results={ROOT}/matrix/results/{tier}/{name}.json"]
-
-
 def pytest(session, stack, *arguments, **variables):
     command = environments.python_for(stack), "-m", "pytest", "-q", "-p", "no:cacheprovider"
     variables["XLA_FLAGS"] = environments.xla_flags(stack)
-    if stack == NEWEST:
-        arguments += ("--unpinned-jax",)
     with environments.compilation_cache(stack) as cache:
         session.run(*command, *arguments, env=variables | cache)
 
@@ -99,7 +95,7 @@ def run_sessions(session, names):
 
 @nox.session
 def matrix(session):
-    """Every session that needs no GPU, and a check that docs/support.md is current."""
+    """Every session that needs no GPU, and a check that the generated pages are current."""
     environments.forget_compiled_programs()  # They would pile up as the code changes.
     prepare(BY_VERSION)
     not_newest = environments.upgrade((*STACKS, JAX_0_11, LINT))  # As a new checkout has them.
@@ -122,7 +118,7 @@ def matrix(session):
     finally:
         if not_newest:
             session.warn(not_newest)
-    session.notify("support", ["--check"])
+    session.notify("docs", ["--check"])
 
 
 @nox.session
@@ -187,9 +183,8 @@ def tools(session):
 def te(session, release):
     """The release's own Python over the modelled kernel. matrix/coverage.py chooses the tests."""
     arguments = [f"--te={release}", "-m", coverage.selection(release)]
-    if whole := coverage.REPRESENTED_BY.get(release):
-        arguments.append(f"--represented-by={whole}")
-    arguments += recording(session.posargs, "cpu", release)
+    # A run with arguments of its own may be partial, so it is not held to the support page.
+    arguments += session.posargs or ["-p", "tests.claims"]
     pytest(session, coverage.stack(release), *arguments)
 
 
@@ -210,8 +205,7 @@ def build(session, record):
     arguments = [f"--te={record.behaves_as}", f"--reported-version={record.version}"]
     arguments += ["--te-gpu=gfx942"] * record.is_rocm
     arguments += ["-m", "te and smoke and not modelled"]
-    arguments += recording(session.posargs, "builds", record.name)
-    pytest(session, BY_VERSION[record.behaves_as].stack, *arguments)
+    pytest(session, BY_VERSION[record.behaves_as].stack, *arguments, *session.posargs)
 
 
 @nox.session(name="checkout")
@@ -270,8 +264,9 @@ def gpu(session, release):
     except real_kernel.InstallError as error:
         session.error(str(error))
     name = real_kernel.record_name(session, BY_VERSION[release])
-    arguments = "--kernel=real", "-m", "te", *recording(for_pytest, "gpu", name)
-    session.run("python", "-m", "pytest", *arguments, env=variables)
+    # A run with arguments of its own may be partial, so it leaves no record.
+    arguments = for_pytest or [f"--results={ROOT}/matrix/results/gpu/{name}.json"]
+    session.run("python", "-m", "pytest", "--kernel=real", "-m", "te", *arguments, env=variables)
 
 
 @nox.session
@@ -286,13 +281,17 @@ def fuzz(session, stack):
 
 
 @nox.session
-def support(session):
-    """Write docs/support.md from the sessions' records. With --check, fail if it changes."""
-    page = ROOT / "docs" / "support.md"
-    before = page.exists() and page.read_text()
-    session.run(environments.python_for(NEWEST), "-m", "matrix.support")
-    if "--check" in session.posargs and page.read_text() != before:
-        session.error("docs/support.md was out of date and has been rewritten: commit it")
+def docs(session):
+    """Write the generated pages. With --check, fail if one changes."""
+    changed = []
+    for name, writer in GENERATED_PAGES.items():
+        page = ROOT / name
+        before = page.exists() and page.read_bytes()
+        session.run(environments.python_for(NEWEST), "-m", writer)
+        if page.read_bytes() != before:
+            changed.append(name)
+    if changed and "--check" in session.posargs:
+        session.error(f"out of date, and now rewritten for you to commit: {', '.join(changed)}")
 
 
 @nox.session

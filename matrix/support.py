@@ -1,160 +1,199 @@
-"""Writes docs/support.md from the records in matrix/results. Run as `python -m matrix.support`."""
+"""Writes docs/support.md. Run as `python -m matrix.support`.
 
-import itertools
+How a feature is served comes from `matrix.features`, to which the modelled sessions are held. The
+records of the real kernel only show where it has passed, since each is of its own commit.
+"""
+
 import json
 import re
+import textwrap
+
+from packaging.version import Version
 
 from harness.gaps import GAPS
-from matrix import ROOT
-from te_compat._src.testing.releases import BUILDS, RELEASES
+from matrix import ROOT, coverage
+from matrix.features import CUDNN, FEATURES
+from te_compat._src.testing.releases import BUILDS, BY_VERSION
 
-RESULTS = ROOT / "matrix" / "results"
+RECORDS = ROOT / "matrix" / "results" / "gpu"
 PAGE = ROOT / "docs" / "support.md"
 
-_INTRODUCTION = """\
+_TEMPLATE = """\
+<!-- Written by `nox -s docs`. Edit matrix/support.py or matrix/features.py. -->
 # Support
 
-`nox -s support` writes this page from the records that the test sessions leave in
-`matrix/results`. [Development](development.md) says how to run them.
+te_compat runs on TransformerEngine (TE) {first} to {last}. A feature is **native** if the kernel
+takes the call as it is, and **polyfilled** if te_compat [builds it](polyfills.md) from calls that
+the kernel does take. Before the release that a row names, it is polyfilled unless the row says
+otherwise.
 
-| Cell | Meaning |
-|---|---|
-| GPU | Forward and backward match the oracle on the **real kernel**, which has the feature itself. |
-| model | The same with the release's own Python over a **modelled kernel**, on a CPU. That shows nothing of cuDNN's numerics, and its limits only as far as the model knows them. |
-| GPU+, model+ | The same, with a [**polyfill**](polyfills.md) around the kernel. |
-| (model), (model+) | Not run on this release. The cell is that of the release which it is like, under [Runs](#runs). |
-| no [n] | **Refused** with `UnsupportedError`, for reason n below. |
-| fwd [n] | On the real kernel the forward pass matches, and the backward pass is refused for reason n. |
-| on 1 GPU | Real processes, joined by NCCL, that took turns on one GPU. They ran sharded batches and heads, an explicit mesh, and each strategy of context parallelism. |
-| - | **Not run**. In the descriptor's rows, the release has no `SequenceDescriptor`. |
+## Features
 
-Releases whose cells are all alike share a column. The model acts as a Hopper GPU with cuDNN 9.26.
-A cell of the real kernel is from the newest [cuDNN that the release ran with](#runs), so it may need
-a polyfill where the model does not.
-Nothing has run on ROCm, on an A100 or on more than one GPU. The "sharded" rows ran on CPU meshes.
-On a GPU, the "all-to-all" and "steps" rows had all ranks in one process, and "A100's route" is the
-plan for an A100, forced on a Hopper GPU.
-"""
-_STRIPPED = """\
+{features}
+
+The middle column is for packed input on a Hopper GPU with cuDNN {cudnn}, and `nox` checks it over the
+[modelled kernel](#the-modelled-kernel). Another GPU, an older cuDNN or a [known fault](faults.md)
+can make a polyfill necessary.
+
+"Real kernel" means that the feature's tests, which hold outputs and gradients against a dense
+reference, also [passed on a GPU](#the-real-kernel): on {real}, unless the row names fewer. Other
+releases rest on the model alone.
+
+**Nothing has run on ROCm, on an A100 or on more than one GPU.**
+
+## Reasons for refusal
+
+With `implementation="te"`, these raise `UnsupportedError`:
+
+{reasons}
+
+## Runs
+
+### The real kernel
+
+A run shows that the suite passed at its commit, where a feature may have taken another route than
+it does today. It fails if a [trial](trials.md) does.
+
+{runs}
+
+The last column checks the model. Raw TE, without te_compat, was given inputs that it gets right and
+inputs that it gets wrong. On each, the modelled kernel gave the real kernel's verdict.
+
+{ranks}
+
 These runs used each release's own Python and host code, with its JAX extension compiled from its
 source distribution. GPU code that attention on sm90 never loads was stripped from the library, and
-its cuBLAS and NCCL imports were made weak. Before 2.9, a CUDA 12 runtime was supplied beside
-JAX's CUDA 13. They show nothing about TransformerEngine's other kernels, or about installing it.
+its cuBLAS and NCCL imports were made weak. Before 2.9, a CUDA 12 runtime was supplied beside JAX's
+CUDA 13. So the runs show nothing about TE's other kernels, or about installing it.
+
+### The modelled kernel
+
+Each release's own Python runs on a CPU over a [model of the kernel](modelled-kernel.md), with
+sharding over a mesh of CPU devices. That shows nothing of cuDNN's numerics, and its limits only as
+far as the model knows them.
+
+The whole suite runs on {whole}. The other {partial} releases run only the smoke tests, which include
+packed causal attention, sinks, sharding, the ring, the Flax layer and TE's own calls with our
+descriptor. Their other features are not tested; the claim is copied from a similar release, which
+`matrix/coverage.py` names.
+
+### Development builds and ROCm
+
+The smoke tests also run on an NVIDIA release's Python under the version strings of development and
+source builds ({builds}) and of AMD's builds ({rocm}), which shows that no version number misleads
+te_compat. AMD's strings get the model of AMD's gate, the rules by which TE accepts a call. AMD's own Python
+has [run over that](modelled-kernel.md#rocm) too.
 """
+_RANKS = """\
+On TE {releases}, groups of {counts} real processes ran sharded batches and heads, an explicit mesh and each
+strategy of context parallelism. NCCL joined them, and they took turns on one GPU."""
 
 
-def _load(tier, name):
-    path = RESULTS / tier / f"{name}.json"
-    return json.loads(path.read_text()) if path.exists() else None
+def read_records():
+    """One for each release and cuDNN, oldest first."""
+    records = [json.loads(path.read_text()) for path in RECORDS.glob("*.json")]
+    return sorted(records, key=lambda record: (Version(record["release"]), record["cudnn"]))
 
 
-def _real_runs(version):
-    """There is one record for each cuDNN. The oldest comes first."""
-    paths = (RESULTS / "gpu").glob(f"{version}-cudnn*.json")
-    return sorted((json.loads(path.read_text()) for path in paths), key=lambda x: x["cudnn"])
+def _listed(items):
+    *others, last = dict.fromkeys(map(str, items))
+    return f"{', '.join(others)} and {last}" if others else last
+
+
+def _short(release):
+    return release.removesuffix(".0")
 
 
 def _table(header, rows):
-    lines = [header, ["---"] * len(header), *rows]
-    return "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
+    lines = [f"| {' | '.join(cells)} |" for cells in (header, *rows)]
+    return "\n".join([lines[0], "|---" * len(header) + "|", *lines[1:]])
 
 
-def _cell(feature, real, modelled, alike):
-    for record, form in (real, "GPU{}"), (modelled, "model{}"), (alike, "(model{})"):
-        if record and not record["passed"]:
-            return "FAILED"
-        if record and feature in record["features"]:
-            outcome, _, gap = record["features"][feature].partition(" ")
-            if outcome not in ("refused", "forward"):
-                return f"on {gap}" if gap else form.format("+" * (outcome == "polyfilled"))
-            number = [known.name for known in GAPS].index(gap) + 1
-            return f"{'no' if outcome == 'refused' else 'fwd'} [{number}]"
-    return "-"
+def _served(claim):
+    text = claim.served
+    if claim.since:
+        text += f" from {claim.since}"
+        text += "" if claim.before == "polyfilled" else f", {claim.before} before"
+    return f"{claim.where}: {text}" if claim.where else text.capitalize()
 
 
-def _records(version):
-    modelled = _load("cpu", version)
-    alike = modelled and modelled.get("represented_by")
-    return next(reversed(_real_runs(version)), None), modelled, alike and _load("cpu", alike)
+def _shows(record, feature):
+    """Whether both passes were right in this run, or the call was refused as is claimed."""
+    if feature.needs_ranks:
+        return bool(record["ranks"])
+    is_refused = all(claim.served == "refused" for claim in feature.claims)
+    wanted = {"refused"} if is_refused else {"native", "polyfilled"}
+    cases = feature.real_cases or feature.cases
+    return {record["features"].get(case, {}).get("served") for case in cases} <= wanted
 
 
-def _features():
-    records = {release.version: _records(release.version) for release in RELEASES}
-    found = {name for pair in records.values() for x in pair if x for name in x["features"]}
-    features = sorted(found - {"model agrees"})
-    columns = {v: [_cell(name, *pair) for name in features] for v, pair in records.items()}
-    grouped = []
-    for cells, group in itertools.groupby(columns, key=columns.get):
-        first, *rest = group
-        grouped.append([f"{first} to {rest[-1]}" if rest else first, *cells])
-    halves = grouped[: len(grouped) // 2], grouped[len(grouped) // 2 :]
-    tables = (list(zip(["Feature", *features], *half, strict=True)) for half in halves)
-    return "\n".join(_table(header, rows) for header, *rows in tables)
+def _passed_releases(records):
+    return list(dict.fromkeys(_short(record["release"]) for record in records if record["passed"]))
 
 
-def _outcome(record):
-    return "-" if record is None else "passed" if record["passed"] else "FAILED"
+def _evidence(feature, records):
+    releases = _passed_releases(record for record in records if _shows(record, feature))
+    if not releases:
+        return "The model alone"
+    text = "Real kernel"
+    if releases != _passed_releases(records):
+        text += f" on {_listed(releases)}"
+    return f"{text}, {feature.caveat}" if feature.caveat else text
 
 
-def _modelled_run(record):
-    if record is None:
-        return "-"
-    jax = "newest jax" if record["jax"] == "unpinned" else f"jax {record['jax']}"
-    if whole := record.get("represented_by"):
-        return f"smoke tests {_outcome(record)}, {jax}; like {whole}"
-    return f"{_outcome(record)}, {jax}"
+def _run(record):
+    agrees = record["model_agrees"]
+    return (
+        _short(record["release"]),
+        ".".join(map(str, record["cudnn"])),
+        f"`{record['commit']}`",
+        f"`{record['selection']}`" + ("" if record["passed"] else " **FAILED**"),
+        f"{agrees['right'] + agrees['wrong']} inputs" if agrees else "Not run",
+    )
 
 
-def _modelled_runs():
-    return ([x.version, _modelled_run(_load("cpu", x.version))] for x in RELEASES)
+def _runs(records):
+    machines = {}
+    for record in records:
+        machines.setdefault(f"{record['device']}, with jax {record['jax']}", []).append(record)
+    header = "Release", "cuDNN", "Commit", "Tests, by marker", "Model agrees on"
+    return "\n\n".join(f"On {x}:\n\n{_table(header, map(_run, of))}" for x, of in machines.items())
 
 
-def _gpu_runs():
-    records = [record for release in RELEASES for record in _real_runs(release.version)]
-    for record in sorted(records, key=lambda x: x["cudnn"]):
-        result = _outcome(record)
-        if record["selection"] != "te":
-            result += f", `-m '{record['selection']}'`"
-        agrees = "-"
-        if verdicts := record["features"].get("model agrees"):  # Such as "5 right, 3 wrong".
-            agrees = f"on all {sum(map(int, re.findall('[0-9]+', verdicts)))} inputs"
-        cudnn = ".".join(map(str, record["cudnn"]))
-        machine = f"{record['device']}, jax {record['jax']}"
-        yield [cudnn, record["release"], machine, f"`{record['commit']}`", result, agrees]
+def _ranks(records):
+    records = [record for record in records if record["passed"] and record["ranks"]]
+    if not records:
+        return "No run had several processes."
+    counts = sorted(ranks["count"] for record in records for ranks in record["ranks"])
+    return _RANKS.format(releases=_listed(_passed_releases(records)), counts=_listed(counts))
+
+
+def _filled(block):
+    """A paragraph in lines of 100 characters, with each link on one line."""
+    if block.startswith(("|", "-", "<")):
+        return block
+    block = re.sub(r"\[.*?\]", lambda link: link[0].replace(" ", "\N{NBSP}"), block)
+    return textwrap.fill(block, 100, break_on_hyphens=False).replace("\N{NBSP}", " ")
 
 
 def render():
-    reasons = "".join(f"{n}. {gap.reason}.\n" for n, gap in enumerate(GAPS, 1))
-    builds = (
-        [f"`{b.version}`", b.behaves_as, b.note, _outcome(_load("builds", b.name))] for b in BUILDS
+    records, releases = read_records(), list(map(_short, BY_VERSION))
+    rows = [(x.name, ". ".join(map(_served, x.claims)), _evidence(x, records)) for x in FEATURES]
+    page = _TEMPLATE.format(
+        first=releases[0],
+        last=releases[-1],
+        features=_table(("Feature", "How it is served", "Rests on"), rows),
+        cudnn=".".join(map(str, CUDNN)),
+        real=_listed(_passed_releases(records)),
+        reasons="\n".join(f"- {gap.reason}." for gap in GAPS),
+        runs=_runs(records),
+        ranks=_ranks(records),
+        whole=_listed(_short(x) for x in BY_VERSION if x not in coverage.REPRESENTED_BY),
+        partial=len(coverage.REPRESENTED_BY),
+        builds=", ".join(dict.fromkeys(f"`{x.version}`" for x in BUILDS if not x.is_rocm)),
+        rocm=", ".join(dict.fromkeys(f"`{x.version}`" for x in BUILDS if x.is_rocm)),
     )
-    return "\n".join(
-        [
-            _INTRODUCTION,
-            "## Features\n",
-            _features(),
-            "## Reasons for refusal\n",
-            reasons,
-            "## Runs\n",
-            "### The real kernel\n",
-            "A run fails if a [trial](trials.md) does. The last column checks the model. Raw\n"
-            "TransformerEngine, without te_compat, was given inputs that it gets right and inputs that\n"
-            "it gets wrong. On each of them the modelled kernel gave the real kernel's verdict.\n",
-            _table(
-                ["cuDNN", "Release", "Machine", "Commit", "Result", "Model agrees"], _gpu_runs()
-            ),
-            _STRIPPED,
-            "### The modelled kernel\n",
-            "A release without a run of the real kernel rests on these alone.\n",
-            _table(["Release", "Result"], _modelled_runs()),
-            "## Development builds and ROCm\n",
-            "Each row is the smoke tests on **an NVIDIA release's Python under another version\n"
-            "string**, with the modelled kernel. They show that no version number misleads te_compat.\n"
-            "The ROCm rows use the model of AMD's gate. AMD's own Python has\n"
-            "[run over it](modelled-kernel.md#rocm) too, and its kernels have not run.\n",
-            _table(["Version string", "Python of", "What is odd", "Result"], builds),
-        ]
-    )
+    return "\n\n".join(map(_filled, page.strip().split("\n\n"))) + "\n"
 
 
 if __name__ == "__main__":

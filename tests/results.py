@@ -1,4 +1,4 @@
-"""Records what a run showed about each feature, for the support table."""
+"""Writes the record of a run. The support page cites those of the real kernel."""
 
 import dataclasses
 import json
@@ -15,12 +15,27 @@ def _commit():
 
 
 class Recorder:
+    """Gathers what the tests that passed gave to `record_property`.
+
+    - ``"model_agrees"``: on how many ``right`` and ``wrong`` inputs both kernels agreed.
+    - ``"ranks"``: the ``count`` of real processes, and of the ``gpus`` that they ran on.
+    - Any other name is a feature's. It was ``served`` as "native" or "polyfilled", or else was
+      "refused" or ran only "forward", for the reason that ``gap`` names.
+    """
+
     def __init__(self, path):
-        self.path, self.features = path, {}
+        self.path, self.features, self.ranks, self.model_agrees = path, {}, [], None
 
     def pytest_runtest_logreport(self, report):
-        if report.when == "call" and report.passed:
-            self.features.update(report.user_properties)
+        if report.when != "call" or not report.passed:
+            return
+        for name, value in report.user_properties:
+            if name == "model_agrees":
+                self.model_agrees = value
+            elif name == "ranks":
+                self.ranks.append(value)
+            else:
+                self.features[name] = value
 
     def pytest_sessionfinish(self, session, exitstatus):
         if hasattr(session.config, "workerinput"):
@@ -29,13 +44,11 @@ class Recorder:
             "release": str(current.release),
             "version": str(current.version),
             "selection": session.config.getoption("markexpr"),
-            "represented_by": session.config.getoption("--represented-by"),
             "passed": exitstatus == 0,
+            "commit": session.config.getoption("--commit") or _commit(),
+            "model_agrees": self.model_agrees,
+            "ranks": sorted(self.ranks, key=lambda ranks: ranks["count"]),
             "features": dict(sorted(self.features.items())),
         }
-        if current.kernel == "real":
-            record["commit"] = session.config.getoption("--commit") or _commit()
-        if session.config.getoption("--unpinned-jax"):
-            record["jax"] = "unpinned"
         self.path.parent.mkdir(parents=True, exist_ok=True)
         self.path.write_text(json.dumps(record, indent=1) + "\n")
