@@ -1,14 +1,21 @@
 """Threads trace and replay distinct problems at once, over memory that was filled with NaN.
 
+The problems take the native routes and the polyfills that a Hopper GPU needs.
 Every replay must be right, and its output must equal the first of that problem bit for bit,
 whichever thread or kind of launch made it. Gradients may differ by rounding.
 """
 
 import argparse
 import collections
+import itertools
+import math
+import os
 import sys
 import threading
+import time
+import traceback
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import jax
@@ -16,11 +23,46 @@ import jax.numpy as jnp
 import numpy as np
 from tqdm import tqdm
 
-from benchmarks import reference
+from benchmarks import reference, tables
 from harness import checks, environment, raw_te
-from te_compat._src import reference as oracle
 
+
+@dataclass(frozen=True)
+class Feature:
+    """What a problem has besides the other choices. Most need a polyfill on some release."""
+
+    options: dict = field(default_factory=dict)
+    fixed: dict = field(default_factory=dict)
+    """The choices that it makes itself."""
+    has_bias: bool = False
+    has_mask: bool = False
+    value_size: int | None = None
+    keys: object = None
+    """For cross-attention, a function from the number of queries to that of keys."""
+
+
+FEATURES = {
+    "Packed": Feature(fixed=dict(sinks=False, segments="limit")),
+    "Unpacked": Feature(fixed=dict(segments="unpacked")),
+    "Packed sinks": Feature(fixed=dict(sinks=True, segments="limit")),
+    "Bias": Feature(fixed=dict(sinks=False), has_bias=True),
+    "Bias and sinks": Feature(fixed=dict(sinks=True), has_bias=True),
+    "Dense mask": Feature(has_mask=True),
+    "Heads of 72 and 20": Feature(fixed=dict(head_size=72), value_size=20),
+    "Two-sided window": Feature(dict(is_causal=False), dict(window=(37, 20))),
+    "Cross, bottom-right": Feature(
+        dict(causal_alignment="bottom_right"), dict(segments="limit"), keys=lambda n: n * 3 // 4
+    ),
+    "Cross, no mask": Feature(
+        dict(is_causal=False),
+        dict(window=None, segments="unpacked"),
+        keys=lambda n: n // 128 * 128 + 64,  # A known fault lies at these lengths.
+    ),
+    "Negative scale": Feature(dict(scale=-0.1)),
+    "Log-sum-exp, largest logit": Feature(dict(return_residual=True, return_max_logit=True)),
+}
 HEADS, MOST_DOCUMENTS = 4, 6
+STATISTICS = "lse", "max_logit"
 CHOICES = dict(
     head_size=(64, 128, 256),
     group=(1, 2, 4),
@@ -30,6 +72,7 @@ CHOICES = dict(
     window=(None, (37, 0), (300, 0)),
     sinks=(False, False, True),
     segments=("limit", "limit", "no limit", "unpacked"),
+    feature=tuple(FEATURES),
 )
 LAUNCHES = {
     "command buffers": {
@@ -49,11 +92,35 @@ class Problem(NamedTuple):
     window: tuple | None
     sinks: bool
     segments: str
+    feature: str
 
-    def function(self):
+    def settled(self):
+        """With the choices that its feature makes."""
+        return self._replace(**FEATURES[self.feature].fixed)
+
+    def options(self):
         limit = MOST_DOCUMENTS if self.segments == "limit" else None
         options = dict(is_causal=True, local_window_size=self.window, max_segments_per_seq=limit)
-        return checks.both_passes(checks.attention("te", **options))
+        return options | FEATURES[self.feature].options
+
+    def function(self):
+        def attend(operands, visibility):
+            ids, mask = visibility
+            return checks.attention("te", mask=mask, **self.options())(operands, ids)
+
+        return checks.both_passes(attend)
+
+
+@dataclass
+class Tally:
+    counts: collections.Counter = field(default_factory=collections.Counter)
+    errors: dict = field(default_factory=dict)
+    """The largest for each dtype."""
+
+    def add(self, counts, dtype=None, error=0):
+        self.counts.update(counts)
+        if dtype:
+            self.errors[dtype] = max(self.errors.get(dtype, 0), error)
 
 
 def draw_problems(count):
@@ -68,29 +135,46 @@ def draw_problems(count):
 
 def draw_inputs(problem, zero_queries):
     """Arguments for the problem's function, and what it should return."""
-    rng = np.random.default_rng([zero_queries, *problem[:4]])
-    sizes = problem.batch, problem.length, None, HEADS, HEADS // problem.group, problem.head_size
-    shape = checks.Shape(*sizes, dtype=problem.dtype)
+    rng, feature = np.random.default_rng([zero_queries, *problem[:4]]), FEATURES[problem.feature]
+    queries, keys = problem.length, feature.keys(problem.length) if feature.keys else problem.length
+    shape = checks.Shape(
+        batch=problem.batch,
+        q_length=queries,
+        kv_length=keys,
+        heads=HEADS,
+        kv_heads=HEADS // problem.group,
+        qk_dim=problem.head_size,
+        v_dim=feature.value_size,
+        dtype=problem.dtype,
+        extras={"bias": (1, HEADS, queries, keys)} if feature.has_bias else {},
+    )
     operands, d_output = shape.draw(rng)
+    operands["query"] *= not zero_queries
     if problem.sinks:
         operands["sinks"] = rng.uniform(4, 6, HEADS).astype(np.float32)
-    ids = None
-    if problem.segments != "unpacked":
-        documents = (np.arange(rng.integers(2, MOST_DOCUMENTS + 1)) + 1 for _ in range(shape.batch))
-        ids = np.array([checks.random_row(rng, shape.q_length, x) for x in documents], np.int32)
-    operands["query"] *= not zero_queries
-    rows = shape.unpacked_ids()[0] if ids is None else ids
-    visible = oracle.visibility(rows, is_causal=True, local_window_size=problem.window)
-    right = oracle.attention(operands, visible, d_output)
-    if zero_queries:
+    ids = None if problem.segments == "unpacked" else _draw_ids(rng, shape, bool(feature.keys))
+    mask = rng.random((problem.batch, 1, queries, keys)) < 0.5 if feature.has_mask else None
+    rows = shape.unpacked_ids() if ids is None else ids
+    right, visible = checks.expected(operands, d_output, rows, mask=mask, **problem.options())
+    if zero_queries and not feature.has_bias:
         right["output"] = closed_form(operands, visible)
-    return jax.device_put(((operands, ids, d_output), right))
+    return (operands, (ids, mask), d_output), jax.tree.map(np.float32, right)
+
+
+def _draw_ids(rng, shape, is_cross):
+    documents = [np.arange(rng.integers(2, MOST_DOCUMENTS + 1)) + 1 for _ in range(shape.batch)]
+
+    def side(length):
+        return np.array([checks.random_row(rng, length, x) for x in documents], np.int32)
+
+    return (side(shape.q_length), side(shape.kv_length)) if is_cross else side(shape.q_length)
 
 
 def closed_form(operands, visible):
-    """With zero queries, the output is ``sum(V) / (visible + exp(sink))``."""
+    """With zero queries and no bias, the output is ``sum(V) / (visible + exp(sink))``."""
     value = checks.as_float(operands["value"])
-    sums = (np.float32(visible) @ value.reshape(*value.shape[:2], -1)).reshape(value.shape)
+    sums = np.float32(visible) @ value.reshape(*value.shape[:2], -1)
+    sums = sums.reshape(*visible.shape[:2], *value.shape[2:])
     sunk = np.exp(operands.get("sinks", np.full(HEADS, -np.inf)))
     total = np.maximum(visible.sum(axis=2)[..., None] + sunk, 1)  # At padding, the sum is zero.
     return np.float32(sums.repeat(HEADS // value.shape[2], axis=2) / total[..., None])
@@ -98,14 +182,21 @@ def closed_form(operands, visible):
 
 @jax.jit
 def _judge(results, first, right):
-    """Whether the output and the gradients differ from the first ones, and the error."""
+    """Whether the forward results and the gradients differ from the first ones, and the error."""
 
-    def differs(name):
-        bits = jnp.dtype(f"uint{8 * results[name].dtype.itemsize}")
-        return (results[name].view(bits) != first[name].view(bits)).any()
+    def differ(names):
+        def bits(x):
+            return x.view(f"uint{8 * x.dtype.itemsize}")
 
-    gradients = jnp.array([differs(name) for name in results if name != "output"], bool)
-    return differs("output"), gradients.any(), reference.difference(results, right)
+        return jnp.array([(bits(results[x]) != bits(first[x])).any() for x in names]).any()
+
+    statistics = [name for name in STATISTICS if name in results]
+    error = reference.difference({x: results[x] for x in results if x not in statistics}, right)
+    for name in statistics:  # Logarithms, so the error is absolute. At padding they are -inf.
+        off = jnp.where(results[name] == right[name], 0, abs(results[name] - right[name]))
+        error = jnp.maximum(error, jnp.where(jnp.isnan(off), jnp.inf, off).max())
+    forward = "output", *statistics
+    return differ(forward), differ(x for x in results if x not in forward), error
 
 
 def _poison(sizes):
@@ -113,42 +204,62 @@ def _poison(sizes):
     jax.block_until_ready([jnp.full(size, 0xFF, jnp.uint8) for size in sizes])
 
 
-def stress(problems, threads, replays):
-    """Counts of what happened, and the largest error for each dtype."""
-    with ThreadPoolExecutor(threads) as pool:
-        pairs = pool.map(lambda problem: [draw_inputs(problem, z) for z in (1, 0)], problems)
-        inputs = dict(zip(problems, pairs, strict=True))
-    first, errors, counts = {}, collections.defaultdict(float), collections.Counter()
-    lock, done = threading.Lock(), threading.Event()
+def stress(problems, threads, replays, seconds=math.inf):
+    """Counts of what happened, and a `Tally` for "All" problems and for each feature.
+
+    After `seconds`, the threads take up no more problems, and finish with those that they have.
+    """
+    deadline = time.monotonic() + seconds
+    problems = [problem.settled() for problem in problems]
+    variants = list(itertools.product(problems, (False, True)))
+    with ThreadPoolExecutor(min(os.cpu_count(), 8)) as pool:  # The oracle takes gigabytes.
+        drawn = pool.map(lambda variant: jax.device_put(draw_inputs(*variant)), variants)
+        inputs = dict(zip(variants, drawn, strict=True))
+    features = {problem.feature for problem in problems}
+    tallies = {name: Tally() for name in (*(x for x in FEATURES if x in features), "All")}
+    first, lock, done = {}, threading.Lock(), threading.Event()
     total = threads * len(problems) * len(LAUNCHES) * replays
     progress = tqdm(total=total, unit="replay", mininterval=2)
 
+    def count(problem, counts, *error):
+        with lock:
+            for name in problem.feature, "All":
+                tallies[name].add(counts, *error)
+            progress.update(counts.get("replays", 0))
+
     def replay(problem, program, variant):
-        arguments, right = inputs[problem][variant]
+        arguments, right = inputs[problem, bool(variant)]
         outputs = [x.size * x.dtype.itemsize for x in jax.tree.leaves(program.out_info)]
         _poison([program.memory_analysis().temp_size_in_bytes, *outputs])
         results = program(*arguments)
         before = first.setdefault((problem, variant), results)
         output, gradients, error = (x.item() for x in _judge(results, before, right))
         wrong = not error <= checks.ROUNDING[problem.dtype]
-        with lock:
-            counts.update({"replays": 1, "wrong": wrong})
-            counts.update({"output differs": output, "gradients differ": gradients})
-            errors[problem.dtype] = max(errors[problem.dtype], error)
-            progress.update()
+        found = {"wrong": wrong, "output differs": output, "gradients differ": gradients}
+        count(problem, {"replays": 1, **found}, problem.dtype, error)
         if wrong or output:
             print(f"{problem}: off by {error:.2%}, output differs: {output}", file=sys.stderr)
+
+    def take_up(problem):
+        lowered = jax.jit(problem.function()).lower(*inputs[problem, False][0])
+        programs = [(problem, lowered.compile(options)) for options in LAUNCHES.values()]
+        for program in programs:
+            for turn in range(replays // 2):
+                replay(*program, turn % 2)
+        return programs
 
     def work(seed):
         """Replays of older programs run while other threads trace and compile new ones."""
         rng, programs = np.random.default_rng(seed), []
-        for at in rng.permutation(len(problems)):
-            problem = problems[at]
-            lowered = jax.jit(problem.function()).lower(*inputs[problem][0][0])
-            programs += [(problem, lowered.compile(options)) for options in LAUNCHES.values()]
-            for program in programs[-len(LAUNCHES) :]:
-                for turn in range(replays // 2):
-                    replay(*program, turn % 2)
+        for problem in (problems[at] for at in rng.permutation(len(problems))):
+            if time.monotonic() > deadline:
+                count(problem, {"left out": 1})
+                continue
+            try:
+                programs += take_up(problem)
+            except Exception:  # The other problems are still worth running.
+                print(f"{problem}: {traceback.format_exc()}", file=sys.stderr)
+                count(problem, {"raised": 1})
         for turn in rng.permutation(len(programs) * (replays - replays // 2)):
             replay(*programs[turn % len(programs)], turn // len(programs) % 2)
 
@@ -164,21 +275,47 @@ def stress(problems, threads, replays):
         finally:
             done.set()
         meddler.result()
-    return counts, dict(errors)
+    return tallies["All"].counts, tallies
+
+
+def report(tallies):
+    columns = "replays", "wrong", "output differs", "gradients differ"
+
+    def row(name, tally):
+        errors = (f"{tally.errors[x]:.2%}" if x in tally.errors else "-" for x in CHOICES["dtype"])
+        return name, *(f"{tally.counts[column]:,}" for column in columns), " / ".join(errors)
+
+    header = "Problems", *map(str.capitalize, columns), "Largest error, float16 / bfloat16"
+    tables.show(header, itertools.starmap(row, tallies.items()))
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--threads", type=int, default=4)
-    parser.add_argument("--problems", type=int, default=24)
+    parser.add_argument("--problems", type=int, default=24, help="12 have every feature once")
     parser.add_argument("--replays", type=int, default=20, help="of each compiled program")
+    parser.add_argument(
+        "--longest", type=int, default=max(CHOICES["length"]), help="row, in tokens"
+    )
+    parser.add_argument(
+        "--seconds", type=float, default=math.inf, help="after which no problem is begun"
+    )
     options = parser.parse_args()
-    environment.start("real")
-    print(environment.current, flush=True)
-    counts, errors = stress(draw_problems(options.problems), options.threads, options.replays)
-    print(", ".join(f"{name}: {count:,}" for name, count in counts.items()))
-    print("Largest error:", ", ".join(f"{e:.2%} in {dtype}" for dtype, e in errors.items()))
-    return int(bool(counts["wrong"] or counts["output differs"]))
+    environment.start("modelled" if os.getenv("TE_COMPAT_MODELLED") else "real")
+    print(f"{environment.current}\n", flush=True)
+    problems = [
+        problem._replace(length=min(problem.length, options.longest))
+        for problem in draw_problems(options.problems)
+    ]
+    counts, tallies = stress(problems, options.threads, options.replays, options.seconds)
+    report(tallies)
+    turns = options.threads * len(problems)
+    if counts["left out"]:
+        print(f"Time ran out before {counts['left out']} of the threads' {turns} problems.")
+    if counts["raised"]:
+        print(f"{counts['raised']} of the threads' {turns} problems raised an error.")
+    is_bad = counts["wrong"] or counts["output differs"] or counts["raised"]
+    return int(bool(is_bad or not counts["replays"]))
 
 
 if __name__ == "__main__":

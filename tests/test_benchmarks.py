@@ -60,6 +60,18 @@ def test_the_problems_under_load_have_every_choice():
         assert {getattr(problem, name) for problem in problems} == set(values)
 
 
+def test_the_closed_form_under_load_is_the_oracles_output_for_every_feature():
+    from benchmarks import repeatability
+
+    for problem in repeatability.draw_problems(len(repeatability.FEATURES)):
+        problem = problem._replace(length=40).settled()
+        (operands, (ids, mask), d_output), right = repeatability.draw_inputs(problem, True)
+        if ids is None:
+            ids = tuple(np.ones(operands[name].shape[:2], int) for name in ("query", "key"))
+        want, _ = checks.expected(operands, d_output, ids, mask=mask, **problem.options())
+        np.testing.assert_allclose(right["output"], want["output"], atol=1e-5)
+
+
 @pytest.mark.te
 @pytest.mark.modelled
 @pytest.mark.parametrize(
@@ -76,7 +88,7 @@ def test_load_notices_a_wrong_or_unsteady_output(monkeypatch, factors, noticed):
         return lambda *x: attend(*x) * factor
 
     monkeypatch.setattr(checks, "attention", scaled)
-    problem = repeatability.Problem(64, 2, 2, 40, "bfloat16", (7, 0), True, "limit")
+    problem = repeatability.Problem(64, 2, 2, 40, "bfloat16", (7, 0), True, "limit", "Packed sinks")
     counts, _ = repeatability.stress([problem], threads=2, replays=2)
     assert counts["replays"] == 8
     assert {name for name in ("wrong", "output differs") if counts[name]} == noticed
