@@ -15,7 +15,9 @@ SHAPES = [
     Shape(batch=1, length=13_056, heads=8, kv_heads=2, documents=10),
     *(Shape(batch=1, length=131_072, heads=8, kv_heads=2, documents=n) for n in (2, 100, 500)),
 ]
-RIVALS = "no limit", "TE ids", "TE lengths", "JAX packed", "dense mask", "tokamax", "flash-attn-jax"
+RIVALS = "TE ids", "TE lengths", "JAX packed", "dense mask", "tokamax", "flash-attn-jax"
+NO_LIMIT = "no limit"
+"""te_compat too, so its baseline is te_compat with a limit."""
 
 
 def teraflops(shape, result, backward):
@@ -27,22 +29,23 @@ def teraflops(shape, result, backward):
 def report(measured):
     for backward, title in ((True, "Forward and backward"), (False, "Forward")):
         results = {s: {n: r for (n, b), r in x.items() if b == backward} for s, x in measured}
-        print(f"{title}: each rival's time over te_compat's\n")
+        print(f"{title}: te_compat's time over each rival's, and without a limit over with one\n")
         tables.show(
-            ("Shape", "ms", "TFLOP/s", "Unpacked", *RIVALS),
+            ("Shape", "ms", "TFLOP/s", "Unpacked", *RIVALS, NO_LIMIT),
             (
                 (
                     shape,
                     tables.ms(x["te_compat"]),
                     teraflops(shape, x["te_compat"], backward),
                     teraflops(shape._replace(documents=1), x["unpacked"], backward),
-                    *(tables.time_over(x[name], x["te_compat"]) for name in RIVALS),
+                    *(tables.time_over(x["te_compat"], x[name]) for name in RIVALS),
+                    tables.time_over(x[NO_LIMIT], x["te_compat"]),
                 )
                 for shape, x in results.items()
             ),
         )
         print(f"{title}: scratch memory in MiB\n")
-        names = "te_compat", *RIVALS
+        names = "te_compat", *RIVALS, NO_LIMIT
         tables.show(
             ("Shape", *names),
             ((s, *(tables.scratch_mib(x[name]) for name in names)) for s, x in results.items()),
@@ -65,7 +68,7 @@ def report(measured):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=11, help="turns for each contender")
-    names, measured = ("te_compat", "unpacked", *RIVALS), []
+    names, measured = ("te_compat", "unpacked", *RIVALS, NO_LIMIT), []
     try:
         for item in race(SHAPES, names, parser.parse_args().rounds, passes=(True, False)):
             measured.append(item)

@@ -18,9 +18,9 @@ def main():
         ours, raw = (results[name, True] for name in names)
         scratch = map(tables.scratch_mib, (ours, raw))
         compiling = (f"{result.compile_seconds:.1f}" for result in (ours, raw))
-        cells = tables.ms(ours), tables.time_over(raw, ours), *map(" / ".join, (scratch, compiling))
+        cells = tables.ms(ours), tables.time_over(ours, raw), *map(" / ".join, (scratch, compiling))
         rows.append((shape, *cells))
-    tables.show(("Shape", "ms", "TE ids / te_compat", "Scratch, MiB", "Compiling, s"), rows)
+    tables.show(("Shape", "ms", "te_compat / TE ids", "Scratch, MiB", "Compiling, s"), rows)
 
 
 if __name__ == "__main__":
