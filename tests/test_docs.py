@@ -8,7 +8,6 @@ import pytest
 
 from matrix import ROOT
 from te_compat._src import reference
-from tests import checks
 
 PAGES = {
     path.relative_to(ROOT).as_posix(): path.read_text(encoding="utf-8")
@@ -52,7 +51,7 @@ def test_the_first_example_is_right(implementation, monkeypatch):
     operands = {name: names[name] for name in ("query", "key", "value")}
     visible = reference.visibility(names["ids"], is_causal=True)
     want = reference.attention(operands, visible, names["output"])
-    checks.assert_right({"output": names["output"]}, want)
+    np.testing.assert_allclose(np.float32(names["output"]), want["output"], atol=0.03)
 
 
 @pytest.mark.thorough
@@ -62,7 +61,7 @@ def test_the_examples_run(implementation, monkeypatch, page):
     monkeypatch.setenv("TE_COMPAT_IMPLEMENTATION", implementation)
     arrays = {name: x for name, x in run(page).items() if isinstance(x, jax.Array)}
     floats = {name: x for name, x in arrays.items() if jax.dtypes.issubdtype(x.dtype, np.floating)}
-    assert not [name for name, x in floats.items() if np.isnan(checks.as_float(x)).any()]
+    assert not [name for name, x in floats.items() if np.isnan(np.float32(x)).any()]
 
 
 @pytest.mark.parametrize(("page", "pattern", "reason"), NOT_RUN)
