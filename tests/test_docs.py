@@ -1,6 +1,8 @@
 """The manual's Python examples run, and its links lead somewhere."""
 
 import re
+import subprocess
+import sys
 
 import jax
 import numpy as np
@@ -20,7 +22,7 @@ NOT_RUN = [
     ("docs/api.md", r"\A(def |class )?[\w.]+\(", "a signature is not a program"),
     ("docs/audit.md", r"# te-compat: ignore", "these lines are wrong on purpose"),
     ("docs/testing.md", r"import nox", "a noxfile needs nox; `nox -s package` runs one like it"),
-    ("docs/testing.md", r"testing\.install\(", "it needs a fresh process and the reader's model"),
+    ("docs/testing.md", r"train_step", "the step is the reader's own"),
 ]
 
 
@@ -32,6 +34,11 @@ def blocks(page):
 def examples(page):
     patterns = [pattern for name, pattern, _ in NOT_RUN if name == page]
     return [code for code in blocks(page) if not any(re.search(x, code) for x in patterns)]
+
+
+INSTALL = re.compile(r"testing\.install\(.*?\)")
+INSTALLING = [page for page in PAGES if any(map(INSTALL.search, examples(page)))]
+OTHERS = [page for page in PAGES if examples(page) and page not in (*INSTALLING, "README.md")]
 
 
 def run(page):
@@ -55,13 +62,24 @@ def test_the_first_example_is_right(implementation, monkeypatch):
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("page", [x for x in PAGES if examples(x) and x != "README.md"])
+@pytest.mark.parametrize("page", OTHERS)
 def test_the_examples_run(implementation, monkeypatch, page):
     """A bad row raises nothing under `jit`, so the results are searched for its NaN."""
     monkeypatch.setenv("TE_COMPAT_IMPLEMENTATION", implementation)
     arrays = {name: x for name, x in run(page).items() if isinstance(x, jax.Array)}
     floats = {name: x for name, x in arrays.items() if jax.dtypes.issubdtype(x.dtype, np.floating)}
     assert not [name for name, x in floats.items() if np.isnan(np.float32(x)).any()]
+
+
+@pytest.mark.te
+@pytest.mark.modelled
+@pytest.mark.thorough
+@pytest.mark.parametrize("page", INSTALLING)
+def test_the_examples_that_install_the_model_run(page):
+    """They need a fresh process. It takes this run's release, so that nothing is fetched."""
+    program = INSTALL.sub("testing.install()", "\n".join(examples(page)))
+    done = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
 
 
 @pytest.mark.parametrize(("page", "pattern", "reason"), NOT_RUN)
