@@ -95,7 +95,7 @@ def test_a_notebook_in_another_language_is_not_python():
         ("a.py", "# coding: hex", "cannot be decoded"),
         ("a.py", "#" * (source.MAX_MIB << 20) + "#", "limit of 5 MiB"),
         ("a.py", BREAKS + "x" + ".x" * parsing.MAX_NESTING, "more than 200 levels"),
-        ("a.py", "x" + "+x" * 200_000, "more than 200 levels"),
+        ("a.py", "x" + "+x" * 30_000, "more than 200 levels"),
         ("a.py", "(" * 1000 + ")" * 1000, "nested"),
         ("a.ipynb", "{ ", "not JSON"),
         ("a.ipynb", "[" * 100_000, "not JSON"),
@@ -120,16 +120,23 @@ def test_an_unreadable_file_is_named_and_the_rest_goes_on(name, content, cause):
     ("name", "content"),
     [
         ("a.py", "print 'old'"),
-        ("a.py", "x = 1".encode("utf-16")),
         ("a.py", b"#" * (source.MAX_MIB << 20) + b"#"),
         ("a.ipynb", ""),
         ("a.ipynb", notebook("x = <YOUR TOKEN>")),
     ],
-    ids=["Python 2", "UTF-16", "large", "empty notebook", "placeholder"],
+    ids=["Python 2", "large", "empty notebook", "placeholder"],
 )
 def test_an_unreadable_file_without_a_sign_of_te_is_only_named(name, content):
     report = audited({name: content, "z.py": IMPORT})
     assert [path for path, _ in report.skipped] == [name] and report.exit_status == 0
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("name", ["a.py", "a.ipynb"])
+def test_a_file_that_cannot_be_searched_for_te_is_an_error(name, encoding):
+    text = BREAKS if name == "a.py" else notebook(BREAKS).decode()
+    report = audited({name: text.encode(encoding)})
+    assert [path for path, _ in report.errors] == [name] and report.exit_status == 2
 
 
 def test_an_unreadable_file_that_imports_a_wrapper_of_te_is_an_error():

@@ -286,6 +286,8 @@ SAVED = {
     "CR": lambda text: text.replace("\n", "\r").encode(),
     "mixed": lambda text: text.replace("\n", "\r\n", 1).encode(),
     "Latin-1": lambda text: f"# coding: latin-1\n{text}".encode("latin-1"),
+    # cp932 has two spellings of this character, and Python would write the other one.
+    "cp932": lambda text: b"# coding: cp932\n# \x87\x90\n" + text.encode("cp932", "replace"),
 }
 
 
@@ -312,6 +314,26 @@ def test_a_notebook_keeps_its_outputs_and_layout(layout, split):
 
     fixed({"a.ipynb": notebook(BEFORE)}, "2.9")
     assert Path("a.ipynb").read_bytes() == notebook(AFTER)
+
+
+def test_a_notebook_whose_strings_look_like_json_changes_only_in_its_code():
+    def notebook(call):
+        decoy = {"source": [SHIFTS, '"source": ["', "\\", '\\":']}
+        cell = {"metadata": decoy, "cell_type": "code", "source": ["", TE, f'x = "\\"[", {call}']}
+        return json.dumps({"cells": [cell]}, separators=(" ,", "\r\n:")).encode("utf-8-sig")
+
+    fixed({"a.ipynb": notebook(SHIFTS)}, "2.7")
+    assert Path("a.ipynb").read_bytes() == notebook(SHIFTED)
+
+
+def test_an_edit_that_would_land_on_other_bytes_is_not_made():
+    # Python reads the three bytes as "~", which it writes as one.
+    content = (
+        b"# coding: euc_jp\n# \x8f\xa2\xb7\n" + f"{TE}{SHIFTS}".replace(", c", ",  c").encode()
+    )
+    write(".", {"a.py": content})
+    assert "as intended" in audit(["."], "2.7", mode="fix").errors[0][1]
+    assert Path("a.py").read_bytes() == content
 
 
 def test_a_link_stays_a_link_and_the_mode_stays():

@@ -79,7 +79,8 @@ class Project:
         """Each file that could not be checked, why, and whether it may use TransformerEngine."""
         exporters = (x for x, traces in self.traces.items() if any(t.exports for t in traces))
         names = {x.parent.name if x.stem == "__init__" else x.stem for x in exporters}
-        words = *relevance.TE_WORDS, *(name for name in names if name.isidentifier())
+        # A file with null bytes is not text that can be searched, so it may hold anything.
+        words = "\0", *relevance.TE_WORDS, *(name for name in names if name.isidentifier())
         for path, cause in sorted(self._problems):
             matters = path in self.sources or source.may_contain(path, words)
             yield self.name(path), cause, matters

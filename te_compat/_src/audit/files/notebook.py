@@ -19,7 +19,7 @@ _MAGIC = re.compile(
 def code_cells(content: bytes) -> Iterator[tuple[int, str]]:
     """The number of each code cell among all cells, from 1, and its text."""
     try:
-        notebook = json.loads(content)
+        notebook = json.loads(content.decode("utf-8-sig"))
         language = (notebook.get("metadata", {}).get("kernelspec") or {}).get("language", "python")
         cells = [
             (number, "".join(cell["source"]))
@@ -27,7 +27,9 @@ def code_cells(content: bytes) -> Iterator[tuple[int, str]]:
             if cell["cell_type"] == "code" and language.lower().startswith("python")
         ]
     except (ValueError, RecursionError) as error:
-        raise parsing.UnreadableError(f"is not a notebook, as it is not JSON: {error}") from None
+        raise parsing.UnreadableError(
+            f"is not a notebook, as it is not JSON in UTF-8: {error}"
+        ) from None
     except (AttributeError, KeyError, TypeError):
         raise parsing.UnreadableError(
             "is not a notebook of format 4; open it in Jupyter and save it again"

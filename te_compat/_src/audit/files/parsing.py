@@ -1,12 +1,10 @@
 """Turning text into a syntax tree, or into a reason why that cannot be done."""
 
 import ast
-import symtable
 import sys
 import warnings
 
 MAX_NESTING = 200
-_SAFE_LENGTH = 20_000
 _TOO_DEEP = f"is nested more than {MAX_NESTING} levels deep; split the longest expression or chain"
 
 
@@ -16,14 +14,9 @@ class UnreadableError(Exception):
 
 def parse(text: str) -> ast.Module:
     """Raises SyntaxError as Python does, and `UnreadableError` for the rest."""
-    if "\0" in text:
-        raise UnreadableError("holds null bytes; if it is UTF-16 text, save it as UTF-8")
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # Bad escapes and the like are not our concern.
-            if sys.version_info < (3, 11) and len(text) > _SAFE_LENGTH:
-                # There `ast.parse` overflows the stack on a long chain, where this raises.
-                symtable.symtable(text, "", "exec")
             return ast.parse(text)
     except (RecursionError, MemoryError):
         raise UnreadableError(_TOO_DEEP) from None
@@ -33,7 +26,8 @@ def parse(text: str) -> ast.Module:
 
 def explain(error: SyntaxError) -> str:
     python = "{}.{}".format(*sys.version_info)
-    return f"cannot be parsed by Python {python}: line {error.lineno}: {error.msg}"
+    line = f"line {error.lineno}: " if error.lineno else ""
+    return f"cannot be parsed by Python {python}: {line}{error.msg}"
 
 
 def check_nesting(tree: ast.AST) -> None:

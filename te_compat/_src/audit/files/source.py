@@ -1,12 +1,10 @@
 """One file, read and parsed: where a node stands in it, and what its comments silence."""
 
 import ast
-import bisect
 import contextlib
 import functools
 import io
 import itertools
-import mmap
 import re
 import stat
 import tokenize
@@ -55,6 +53,11 @@ class Edit(NamedTuple):
     text: str
 
 
+class Cell(NamedTuple):
+    lines_before: int
+    number: int
+
+
 @dataclass
 class Source:
     path: Path
@@ -62,8 +65,8 @@ class Source:
     text: str
     """The code, with ``\\n`` for every line end."""
     tree: ast.Module
-    cells: list[tuple[int, int]] = field(default_factory=list)
-    """For each code cell of a notebook, the lines before it and its number."""
+    cells: list[Cell] = field(default_factory=list)
+    """The code cells of a notebook."""
     errors: list[str] = field(default_factory=list)
     """Cells that could not be parsed."""
 
@@ -82,14 +85,17 @@ class Source:
 
     def ends_cell(self, line: int) -> bool:
         """Whether no line follows this one in its cell or file."""
-        return line in (0, len(self._lines), *(before for before, _ in self.cells))
+        return line in (0, len(self._lines), *(cell.lines_before for cell in self.cells))
+
+    def cell_of(self, line: int) -> Cell:
+        return next(cell for cell in reversed(self.cells) if cell.lines_before < line)
 
     def place(self, site: Site) -> Place:
         column = self.offset(site.line, site.offset) - self.line_starts[site.line - 1] + 1
         if not self.cells:
             return Place(self.path.as_posix(), None, site.line, column)
-        before, cell = self.cells[bisect.bisect_left(self.cells, (site.line, 0)) - 1]
-        return Place(self.path.as_posix(), cell, site.line - before, column)
+        cell = self.cell_of(site.line)
+        return Place(self.path.as_posix(), cell.number, site.line - cell.lines_before, column)
 
     @functools.cached_property
     def silencers(self) -> dict[int, set[str]]:
@@ -165,7 +171,7 @@ def _parse_notebook(path: Path, content: bytes) -> Source:
             source.errors.append(f"cell {number} {cause}")
             continue
         if cell_lines:
-            source.cells.append((len(lines), number))
+            source.cells.append(Cell(len(lines), number))
             source.tree.body += (ast.increment_lineno(node, len(lines)) for node in statements)
             lines += cell_lines
     source.text = "\n".join(lines)
@@ -173,14 +179,9 @@ def _parse_notebook(path: Path, content: bytes) -> Source:
 
 
 def may_contain(path: Path, words: Iterable[str]) -> bool:
-    """Whether a file of any size or encoding holds one of these words, or cannot be read."""
-    forms = [word.encode(form) for word in words for form in ("utf-8", "utf-16-le", "utf-32-le")]
-    try:
-        if not path.is_file():
-            return True
-        if not path.stat().st_size:
-            return False
-        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            return any(data.find(form) >= 0 for form in forms)
-    except OSError:
-        return True
+    """Whether a file of any size holds one of these words, or cannot be read."""
+    with contextlib.suppress(OSError):
+        if path.is_file():
+            content = path.read_bytes()
+            return any(word.encode() in content for word in words)
+    return True

@@ -2,23 +2,21 @@
 
 import bisect
 import contextlib
-import io
 import json
-import json.scanner
 import os
 import re
 import shutil
 import tempfile
 import tokenize
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from te_compat._src.audit.files import source
 from te_compat._src.audit.files.parsing import UnreadableError
 from te_compat._src.audit.files.source import Edit, Source
 
 _LINE_END = re.compile(r"\r\n?|\n")
+_JSON_STRING = re.compile(r'"(?P<text>[^"\\]*(?:\\.[^"\\]*)*)"(?P<ends_key>\s*:)?')
 _JSON_CHARACTER = re.compile(r"\\ud[89ab]..\\ud[c-f]..|\\u....|\\.|.", re.IGNORECASE | re.DOTALL)
 
 
@@ -28,78 +26,61 @@ class UnwritableError(Exception):
 
 def edited(file: Source, edits: Sequence[Edit]) -> Source:
     """The file with these edits, which are in order and do not overlap."""
+    encoding, _ = tokenize.detect_encoding(iter(file.content.splitlines(True)).__next__)
+    text, content, intended = file.content.decode(encoding), file.content, file.text
     if source.is_notebook(file.path):
-        encoding: str = json.detect_encoding(file.content)
-        text = file.content.decode(encoding)
-        placed = _in_notebook(file, text, edits)
+        placed = list(_in_notebook(file, text, edits))
     else:
-        unified = io.BytesIO(re.sub(rb"\r\n?", b"\n", file.content))
-        encoding = tokenize.detect_encoding(unified.readline)[0]
-        text = file.content.decode(encoding)
         placed = [_in_code(file, text, edit, 0) for edit in edits]
-    if text.encode(encoding) != file.content:
-        raise UnwritableError(f"saving it as {encoding} would change other bytes")
-    for start, end, new in reversed(placed):
-        text = text[:start] + new + text[end:]
-    with contextlib.suppress(UnreadableError):
-        result = source.parse(file.path, text.encode(encoding))
-        if len(result.errors) <= len(file.errors):
+    for edit in reversed(edits):
+        intended = intended[: edit.start] + edit.text + intended[edit.end :]
+    with contextlib.suppress(UnreadableError, UnicodeError):
+        for edit in reversed(placed):
+            start, end = (len(text[:at].encode(encoding)) for at in (edit.start, edit.end))
+            new = edit.text.encode(encoding.removesuffix("-sig"))
+            content = content[:start] + new + content[end:]
+        result = source.parse(file.path, content)
+        if result.text == intended and len(result.errors) <= len(file.errors):
             return result
-    raise UnwritableError("the result would not parse, which is a fault of the audit")
+    raise UnwritableError("the result would not parse as intended; make the edits yourself")
 
 
 def _in_code(file: Source, code: str, edit: Edit, lines_before: int) -> Edit:
     """An edit for `code`, which is a file or cell with the line ends that it really has."""
     ends = list(_LINE_END.finditer(code))
+    starts = [0, *(end.end() for end in ends)]
 
-    def position(offset: int) -> tuple[int, int]:
+    def position(offset: int) -> int:
         line = bisect.bisect_right(file.line_starts, offset) - 1
-        column, line = offset - file.line_starts[line], line - lines_before
-        return line, (ends[line - 1].end() if line else 0) + column
+        return starts[line - lines_before] + offset - file.line_starts[line]
 
-    line, start = position(edit.start)
-    line_end = ends[min(line, len(ends) - 1)][0] if ends else "\n"
-    return Edit(start, position(edit.end)[1], edit.text.replace("\n", line_end))
-
-
-class _String(str):
-    """A string of a JSON document that knows where it stands, between its quotes."""
-
-    span: tuple[int, int]
+    start = position(edit.start)
+    line_end = next((x for x in ends if x.start() >= start), ends[-1]).group() if ends else "\n"
+    return Edit(start, position(edit.end), edit.text.replace("\n", line_end))
 
 
-def _load_with_spans(document: str) -> Any:
-    def parse_string(text: str, start: int, strict: bool) -> tuple[str, int]:
-        value, end = scan_string(text, start, strict)
-        string = _String(value)
-        string.span = start, end - 1
-        return string, end
-
-    decoder: Any = json.JSONDecoder()
-    scan_string, decoder.parse_string = decoder.parse_string, parse_string
-    decoder.scan_once = vars(json.scanner)["py_make_scanner"](decoder)
-    return decoder.decode(document)
-
-
-def _in_notebook(file: Source, document: str, edits: Sequence[Edit]) -> list[Edit]:
-    cells, placed = _load_with_spans(document)["cells"], []
+def _in_notebook(file: Source, document: str, edits: Sequence[Edit]) -> Iterator[Edit]:
+    """Edits for the JSON text itself, since dumping it again would change its layout."""
+    strings = {x.start(): x for x in _JSON_STRING.finditer(document)}
+    # The same document, in which each string that is not a key has become its own position.
+    outline = _JSON_STRING.sub(lambda x: x.group() if x["ends_key"] else str(x.start()), document)
+    cells = json.loads(outline)["cells"]
     for edit in edits:
-        line = bisect.bisect_right(file.line_starts, edit.start)
-        lines_before, number = file.cells[bisect.bisect_left(file.cells, (line, 0)) - 1]
-        code = cells[number - 1]["source"]
-        parts: list[_String] = code if isinstance(code, list) else [code]
-        start, end, text = _in_code(file, "".join(parts), edit, lines_before)
+        cell = file.cell_of(bisect.bisect_right(file.line_starts, edit.start))
+        code = cells[cell.number - 1]["source"]
+        parts = [strings[at] for at in (code if isinstance(code, list) else [code])]
+        text = "".join(json.loads(part.group()) for part in parts)
+        placed = _in_code(file, text, edit, cell.lines_before)
         offsets = [
-            x.start() for part in parts for x in _JSON_CHARACTER.finditer(document, *part.span)
+            x.start() for y in parts for x in _JSON_CHARACTER.finditer(document, *y.span("text"))
         ]
-        offsets.append(parts[-1].span[1])
+        offsets.append(parts[-1].end("text"))
         # In a list of lines, a new line is a new item, laid out like the first.
-        opening = document.rfind("[", 0, parts[0].span[0]) + 1
-        indent = document[opening : parts[0].span[0] - 1] or " "
+        first = parts[0].start()
+        indent = document[document.rfind("[", 0, first) + 1 : first] or " "
         separator = f'",{indent}"' if isinstance(code, list) else ""
-        escaped = (json.dumps(piece)[1:-1] for piece in re.split(r"(?<=\n)", text))
-        placed.append(Edit(offsets[start], offsets[end], separator.join(escaped)))
-    return placed
+        escaped = (json.dumps(piece)[1:-1] for piece in re.split(r"(?<=\n)", placed.text))
+        yield Edit(offsets[placed.start], offsets[placed.end], separator.join(escaped))
 
 
 def save(path: Path, before: bytes, after: bytes) -> None:
