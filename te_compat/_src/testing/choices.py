@@ -4,10 +4,10 @@ import contextlib
 import os
 import re
 
-from packaging.version import InvalidVersion, Version
+from packaging.version import Version
 
 from te_compat._src.testing import folders
-from te_compat._src.testing.releases import BY_VERSION
+from te_compat._src.testing.releases import BY_VERSION, matching, parse
 from te_compat.errors import ArgumentError, ArgumentTypeError
 
 RELEASES: tuple[str, ...] = tuple(BY_VERSION)
@@ -83,29 +83,13 @@ def _matching(given: str | Version) -> list[str]:
     text = _text("the release", given, "2.10")
     if text == "latest":
         return [RELEASES[-1]]
-    try:
-        version = Version(text)
-    except InvalidVersion:
-        raise ArgumentError(
-            f"{given!r} is not a version. Write one such as 2.13, or the path of a checkout"
-        ) from None
+    version = parse(text, alternative="the path of a checkout")
     if version.is_prerelease or version.local:
         raise ArgumentError(
             f"{text} is a development or source build, which cannot be fetched. "
             f"Name its folder instead, or a release such as {version.base_version}"
         )
-    size = max(len(version.release), 2)
-    found = [
-        str(known)
-        for known in map(Version, RELEASES)
-        if known.release[:size] == version.release and version.post in (None, known.post)
-    ]
-    if not found:
-        raise ArgumentError(
-            f"{text} is not a release that this te-compat knows. Upgrade te-compat for a newer "
-            f"one, or choose from {', '.join(RELEASES)}"
-        )
-    return found
+    return matching(version)
 
 
 def gpu(given: str) -> str:

@@ -1,6 +1,13 @@
-"""The table of releases. Supporting a new release starts with a row in `RELEASES`."""
+"""The table of releases, and which of them a version names.
+
+Supporting a new release starts with a row in `RELEASES`.
+"""
 
 from typing import NamedTuple
+
+from packaging.version import InvalidVersion, Version
+
+from te_compat.errors import ArgumentError
 
 
 class Stack(NamedTuple):
@@ -64,6 +71,31 @@ BY_VERSION = {release.version: release for release in RELEASES}
 
 SUPERSEDED = {"2.6.0": "2.6.0.post1"}
 """Releases on PyPI that the table leaves to a later upload of the same version."""
+
+
+def parse(text: str, alternative: str = "") -> Version:
+    """`alternative` is what else the user may write here."""
+    try:
+        return Version(text)
+    except InvalidVersion:
+        advice = f"Write one such as 2.13{alternative and f', or {alternative}'}"
+        raise ArgumentError(f"{text!r} is not a version. {advice}") from None
+
+
+def matching(version: Version) -> list[str]:
+    """The releases that a version names, oldest first: ``2.14`` is 2.14.0 and 2.14.1."""
+    size = max(len(version.release), 2)
+    found = [
+        str(known)
+        for known in map(Version, BY_VERSION)
+        if known.release[:size] == version.release and version.post in (None, known.post)
+    ]
+    if not found:
+        raise ArgumentError(
+            f"{version} is not a release that this te-compat knows. Upgrade te-compat for a newer "
+            f"one, or choose from {', '.join(BY_VERSION)}"
+        )
+    return found
 
 
 class Build(NamedTuple):

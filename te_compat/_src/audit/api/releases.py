@@ -2,35 +2,23 @@
 
 import itertools
 
-from packaging.version import InvalidVersion, Version
+from packaging.version import Version
 
 from te_compat._src.audit.api.facts import EVERY_RELEASE, VERSIONS
+from te_compat._src.testing.releases import matching, parse
 from te_compat.errors import ArgumentError
 
 
 def named(text: str) -> int:
     """The releases that a version means: ``2.14`` is 2.14.0 and 2.14.1."""
-    try:
-        version = Version(text)
-    except InvalidVersion:
-        raise ArgumentError(f"{text!r} is not a version. Write one such as 2.12") from None
+    version = parse(text)
     if version.is_prerelease:
         raise ArgumentError(
             f"{text} is a development build, which may have the signatures of "
             f"{version.base_version} or of an earlier release. Name a release instead"
         )
-    size = max(len(version.release), 2)
-    found = sum(
-        1 << index
-        for index, known in enumerate(VERSIONS)
-        if Version(known).release[:size] == version.release
-    )
-    if not found:
-        raise ArgumentError(
-            f"{text} is not a release that this te-compat knows. Upgrade te-compat for a newer "
-            f"one, or choose from {', '.join(VERSIONS)}"
-        )
-    return found
+    found = matching(Version(version.base_version))  # A rebuild has its release's signatures.
+    return sum(1 << index for index, known in enumerate(VERSIONS) if known in found)
 
 
 def starting_at(version: str) -> int:
