@@ -7,10 +7,16 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from te_compat._src.audit import fallbacks
 from te_compat._src.audit.api import facts, releases
 from te_compat._src.audit.files.source import Place, Site
-from te_compat._src.audit.interpreter.trace import PROBED, SWALLOWED, UNCHECKED, Binding, Note
+from te_compat._src.audit.interpreter.trace import (
+    PROBED,
+    SWALLOWED,
+    UNCHECKED,
+    Binding,
+    Note,
+    Trace,
+)
 from te_compat._src.audit.programs import Programs
 from te_compat._src.audit.project import Project
 from te_compat._src.audit.report.result import Finding
@@ -151,7 +157,7 @@ class FileVerdict:
 
         rule = RULES.get(note.rule, Rule)
         if note.doubt in (SWALLOWED, PROBED):
-            off = fallbacks.releases_going_without(self._traces, note.site, affected)
+            off = _releases_going_without(self._traces, note.site, affected)
             # Only a loss is a finding. On older releases, the code has always done without.
             lost = releases.since(self._passed[note.site] & self._releases_to_check(note.site))
             if note.doubt == PROBED and note.rule != "missing-module":
@@ -258,6 +264,30 @@ class FileVerdict:
             start,
             self.upgrade.start is not None or not may_be_in_use,
         )
+
+
+def _releases_going_without(traces: list[Trace], site: Site, failing: int) -> int:
+    """Of the releases on which `site` fails, those where something is lost with no replacement.
+
+    What an upgrade takes away is lost. What an old release never had is lost only if the file
+    then skips a call, since it may as well be an optional feature.
+    """
+    reached: defaultdict[Site, int] = defaultdict(int)
+    for trace in traces:
+        for other in trace.passed | trace.failed:
+            reached[other] |= trace.releases
+    working = [x for x in traces if site in x.passed and not x.releases & failing]
+    works = sum(trace.releases for trace in working)
+    found = 0
+    for trace in (x for x in traces if x.releases & failing and works):
+        is_removed = releases.oldest(works) < releases.oldest(trace.releases)
+        side = failing & (releases.since(works) if is_removed else ~releases.since(works))
+        # A replacement is a use that is reached just when this one fails.
+        is_replaced = any(not among & works and not side & ~among for among in reached.values())
+        skips_call = any(other.bindings.keys() - trace.bindings.keys() for other in working)
+        if not is_replaced and (is_removed or skips_call):
+            found |= trace.releases
+    return found & failing
 
 
 def _too_new(affected: int, end: int) -> str:

@@ -10,7 +10,6 @@ ATTENTION_LAYERS = {
 }
 ATTENTION_LAYER_CALLS = {f"{layer}.__call__" for layer in ATTENTION_LAYERS}
 ATTENTION_CALLS = {FUSED_ATTN, "jax.attention:fused_attn_thd", *ATTENTION_LAYER_CALLS}
-KERNEL_AVAILABLE = "jax.attention:is_fused_attn_kernel_available"
 DENSE_LAYERS = {
     f"jax.flax.module:{name}" for name in ("DenseGeneral", "LayerNormDenseGeneral", "LayerNormMLP")
 }
