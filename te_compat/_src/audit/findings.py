@@ -71,7 +71,7 @@ class FileVerdict:
         self._passed: defaultdict[Site, int] = defaultdict(int)
         self._failed: defaultdict[Site, int] = defaultdict(int)
         self._failed_lines: defaultdict[int, int] = defaultdict(int)
-        self._calls: defaultdict[tuple[Site, str], list[tuple[int, Binding]]] = defaultdict(list)
+        self._calls: defaultdict[tuple[Site, str], dict[int, Binding]] = defaultdict(dict)
         notes: defaultdict[Note, int] = defaultdict(int)
         for trace in self._traces:
             for site in trace.passed:
@@ -82,28 +82,28 @@ class FileVerdict:
             for note in trace.notes:
                 notes[note] |= trace.releases
             for call, binding in trace.bindings.items():
-                self._calls[call].append((trace.releases, binding))
+                self._calls[call][trace.releases] = binding
         self._importable = sum(trace.releases for trace in self._traces if trace.imports)
 
         self.broken = sum(trace.releases for trace in self._traces if trace.refuses)
         """The releases on which the file raises, or goes on without TransformerEngine."""
         seen = [*(_Occurrence(*item) for item in notes.items()), *self._changes()]
         occurrences = [x for found in seen for x in self._in_context(found) if x.releases]
-        for note, affected, _, _ in occurrences:
+        for note, affected in ((x.note, x.releases) for x in occurrences):
             raises = note.rule != UNCHECKED and RULES[note.rule].severity == "raises"
             if raises and note.doubt in ("", _TURNS_TE_OFF):
                 self._failed_lines[note.site.line] |= affected
                 self.broken |= 0 if self._is_silenced(note) else affected
 
         self.detections: list[Detection] = []
-        self.unchecked: list[tuple[Place, str, str]] = []
-        """A place, a rule and a message for each."""
+        self.unchecked: defaultdict[str, list[tuple[Place, str]]] = defaultdict(list)
+        """A place and a message for each, by rule."""
         for group, first in self._groups(occurrences):
             self._add(group, first)
         for line, named in self.source.silencers.items():
             for name in sorted(named - RULES.keys() - {UNCHECKED}):
                 place = self.source.place(Site(line, 0, line, 0))
-                self.unchecked.append((place, UNCHECKED, f"this comment names no rule: {name}"))
+                self.unchecked[UNCHECKED].append((place, f"this comment names no rule: {name}"))
 
     def ran_on(self, site: Site) -> int:
         """The releases of the upgrade on which this use runs."""
@@ -124,22 +124,23 @@ class FileVerdict:
         return releases.since(works & releases.since(self._importable) or works) & within
 
     def _binding(self, note: Note, release: int) -> Binding | None:
-        bindings = self._calls.get((note.site, note.key.partition(":")[2]), ())
-        return next((binding for among, binding in bindings if among & release), None)
+        bindings = self._calls.get((note.site, note.key.partition(":")[2]), {})
+        return next((binding for among, binding in bindings.items() if among & release), None)
 
     def _written_for(self, site: Site, key: str) -> int:
         """The first release of the upgrade on which a call runs, or else the last before it."""
-        bindings = self._calls.get((site, key.partition(":")[2]), ())
-        runs = sum(among for among, binding in bindings if binding.runs)
+        bindings = self._calls.get((site, key.partition(":")[2]), {})
+        runs = sum(among for among, binding in bindings.items() if binding.runs)
         checked = self._releases_to_check(site)
         return releases.oldest(runs & checked) or releases.newest(runs & releases.until(checked))
 
     def _changes(self) -> Iterator[_Occurrence]:
         """How each call differs on later releases from the one that it was written for."""
         for (site, _), bindings in self._calls.items():
-            start = self._written_for(site, bindings[0][1].key) & self._releases_to_check(site)
-            for old in (binding for among, binding in bindings if among & start):
-                for among, new in bindings:
+            key = next(iter(bindings.values())).key
+            start = self._written_for(site, key) & self._releases_to_check(site)
+            for old in (binding for among, binding in bindings.items() if among & start):
+                for among, new in bindings.items():
                     for rule in RULES.values() if new != old else ():
                         # Without --from, a call that binds may well be meant for the new release.
                         if rule.severity == "raises" and self.upgrade.start is None:
@@ -211,9 +212,8 @@ class FileVerdict:
         note, affected = group[0].note, _union(x.releases for x in group)
         site, place, end = note.site, self.source.place(note.site), self.upgrade.end
         if note.rule == UNCHECKED:
-            self.unchecked.append(
-                (place, UNCHECKED, f"{facts.short_name(note.key)}: {note.subject}")
-            )
+            message = f"{facts.short_name(note.key)}: {note.subject}"
+            self.unchecked[UNCHECKED].append((place, message))
             return
         rule = RULES[note.rule]
         rule = SilentFallback(rule) if note.doubt == _TURNS_TE_OFF else rule
@@ -221,7 +221,7 @@ class FileVerdict:
         message = f"On {releases.in_words(affected)}, {rule.message(case)}"
         if note.doubt not in ("", _TURNS_TE_OFF):
             if not self.source.silences(site, UNCHECKED):
-                self.unchecked.append((place, rule.id, f"{message}; but {note.doubt}"))
+                self.unchecked[rule.id].append((place, f"{message}; but {note.doubt}"))
             return
         message += "; no audited file sets it" * bool(rule.needs)
 

@@ -137,7 +137,7 @@ class Fixer:
     def _apply(self, path: Path, rewrites: list[Rewrite]) -> None:
         file = self._project.sources[path]
         self.originals.setdefault(path, file)
-        self._made[path] += ((file.offset(*x.detection.site[:2]), x) for x in rewrites)
+        self._made[path] += ((file.start_of(x.detection.site), x) for x in rewrites)
         try:
             self._edit(path, [edit for x in rewrites for edit in x.editor.edits])
             if replaced := {name for x in rewrites for name in x.editor.replaced_names}:
@@ -150,7 +150,7 @@ class Fixer:
 
     def _edit(self, path: Path, edits: list[Edit]) -> None:
         # The sort is stable, so insertions at one offset keep their order.
-        edits = sorted(dict.fromkeys(edits), key=lambda edit: edit[:2])
+        edits = sorted(dict.fromkeys(edits), key=lambda edit: (edit.start, edit.end))
         self._project.sources[path] = writing.edited(self._project.sources[path], edits)
         self._made[path] = [(_moved(offset, edits), x) for offset, x in self._made[path]]
 

@@ -119,8 +119,8 @@ def _add_findings(
                     replace(detection.finding, fix=planner.options_for(detection))
                 )
         if options.wants(UNCHECKED):
-            shown = (x for x in verdict.unchecked if x[1] not in options.ignored)
-            report.unchecked += ((place, message) for place, _, message in shown)
+            for rule in verdict.unchecked.keys() - options.ignored:
+                report.unchecked += verdict.unchecked[rule]
     report.files = len(project.texts)
     report.files_using_te = sum(
         any(USES_TE in trace.settings or trace.bindings for trace in traces)

@@ -45,27 +45,32 @@ class Fact(NamedTuple):
         return argument in (self.deprecated or ())
 
 
+class _State(NamedTuple):
+    releases: int
+    fact: Fact | None
+
+
 @functools.lru_cache(maxsize=1 << 14)
-def _history(key: str) -> tuple[tuple[int, Fact | None], ...]:
+def _history(key: str) -> tuple[_State, ...]:
     """Each state of a name, with the releases in that state."""
     changes = {VERSIONS[0]: None} | _NAMES.get(key, {})
     starts = [1 << VERSIONS.index(version) for version in changes]
     ends = [*starts[1:], EVERY_RELEASE + 1]
     return tuple(
-        (end - start, Fact(**fields) if fields else None)
+        _State(end - start, Fact(**fields) if fields else None)
         for start, end, fields in zip(starts, ends, changes.values(), strict=True)
     )
 
 
 @functools.lru_cache(maxsize=1 << 16)
-def _state(key: str, index: int) -> tuple[int, Fact | None]:
-    return next(state for state in _history(key) if state[0] >> index & 1)
+def _state(key: str, index: int) -> _State:
+    return next(state for state in _history(key) if state.releases >> index & 1)
 
 
 @functools.lru_cache(maxsize=1 << 14)
 def having(key: str) -> int:
     """The releases that have this key."""
-    return sum(releases for releases, fact in _history(key) if fact)
+    return sum(state.releases for state in _history(key) if state.fact)
 
 
 def short_name(key: str) -> str:
@@ -111,9 +116,9 @@ class Release:
         return VERSIONS[self.index]
 
     def fact(self, key: str) -> Fact | None:
-        releases, fact = _state(key, self.index)
-        self.is_among(releases)
-        return fact
+        state = _state(key, self.index)
+        self.is_among(state.releases)
+        return state.fact
 
     def has(self, key: str) -> bool:
         """Unlike `fact`, this leaves releases alike that differ only in the key's details."""
@@ -127,7 +132,7 @@ class Release:
     def earlier_facts(self, key: str) -> list[Fact]:
         """What the key was on earlier releases, the newest first."""
         history = reversed(_history(key))
-        return [fact for releases, fact in history if fact and releases < 1 << self.index]
+        return [x.fact for x in history if x.fact and x.releases < self.bit]
 
     def member(self, key: str, name: str) -> str | None:
         """The key of an attribute of a module or class, inherited ones included."""

@@ -30,6 +30,11 @@ class Shape(NamedTuple):
     """The fields that a subclass of the user's adds, or gives defaults of its own."""
 
 
+class Mismatch(NamedTuple):
+    rule: str
+    argument: str
+
+
 def of(fact: Fact | None) -> Signature:
     fact = fact or Fact("")
     return _parse(tuple(fact.parameters or ()), fact.ignores_unknown_keywords)
@@ -44,25 +49,25 @@ def _parse(parameters: tuple[str, ...], takes_any_keyword: bool) -> Signature:
     return Signature(tuple(defaults)[:star], defaults, "*args" in parameters, takes_any_keyword)
 
 
-def faults(key: str, signature: Signature, shape: Shape) -> list[tuple[str, str]]:
-    """Why Python would refuse the call: a rule and an argument for each reason."""
+def faults(key: str, signature: Signature, shape: Shape) -> list[Mismatch]:
+    """Why Python would refuse the call."""
     by_position = signature.positions[: shape.by_position]
     unknown = [name for name in shape.keywords if name not in signature.defaults]
-    found = [("repeated-argument", name) for name in shape.keywords if name in by_position]
+    found = [Mismatch("repeated-argument", name) for name in shape.keywords if name in by_position]
     if not signature.takes_any_keyword:
-        found += [("unknown-argument", name) for name in unknown]
+        found += [Mismatch("unknown-argument", name) for name in unknown]
     most = len(signature.positions) + len(shape.declared)
     if shape.by_position > most and not signature.takes_any_position:
-        found.append(("extra-positional", str(len(signature.positions))))
+        found.append(Mismatch("extra-positional", str(len(signature.positions))))
     if not shape.has_hidden_arguments:
         # An argument under its other name is one fault, not two.
         renamed = (x for name in unknown for x in successors.other_names(key, name))
         covered = {*by_position, *shape.keywords, *shape.declared, *renamed}
-        found += [("missing-argument", x) for x in signature.required if x not in covered]
+        found += [Mismatch("missing-argument", x) for x in signature.required if x not in covered]
     return found
 
 
-def causes(release: Release, key: str, shape: Shape) -> list[tuple[str, str]]:
+def causes(release: Release, key: str, shape: Shape) -> list[Mismatch]:
     """The faults of a call, blamed on what changed since a release that it fitted.
 
     If a required parameter is inserted amid the call's positions, Python blames the last ones.
@@ -72,8 +77,8 @@ def causes(release: Release, key: str, shape: Shape) -> list[tuple[str, str]]:
     for earlier in map(of, release.earlier_facts(key)) if found else ():
         if not faults(key, earlier, shape):
             if new := inserted(key, earlier, signature, shape):
-                unknown = [fault for fault in found if fault[0] == "unknown-argument"]
-                return [*unknown, *(("missing-argument", name) for name in new)]
+                unknown = [fault for fault in found if fault.rule == "unknown-argument"]
+                return [*unknown, *(Mismatch("missing-argument", name) for name in new)]
             break
     return found
 

@@ -3,7 +3,7 @@
 import ast
 import functools
 from collections.abc import Callable
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from te_compat._src.audit.api import facts
 from te_compat._src.audit.edits.names import Names
@@ -28,6 +28,11 @@ def require(condition: object) -> None:
 def require_start(is_known: bool) -> None:
     if not is_known:
         raise UnknownStart
+
+
+class Span(NamedTuple):
+    start: int
+    end: int
 
 
 class Document:
@@ -70,9 +75,9 @@ class Editor:
         require(not any(isinstance(x, ast.JoinedStr) for x in self.names.ancestors(node)))
         return node
 
-    def span(self, node: ast.expr | ast.stmt | ast.alias | ast.keyword) -> tuple[int, int]:
-        site, offset = Site.of(node), self.document.source.offset
-        return offset(site.line, site.offset), offset(site.last_line, site.last_offset)
+    def span(self, node: ast.expr | ast.stmt | ast.alias | ast.keyword) -> Span:
+        site, source = Site.of(node), self.document.source
+        return Span(source.start_of(site), source.offset(site.last_line, site.last_offset))
 
     def text_of(self, node: ast.expr) -> str:
         return self.text[slice(*self.span(node))]

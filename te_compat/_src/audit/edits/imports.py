@@ -118,7 +118,7 @@ def _add_import(editor: Editor, code: str, beside: ast.AST | None, use: ast.expr
     # Just before the statement that needs it, where TransformerEngine is sure to be wanted.
     for node in editor.names.ancestors(use):
         if isinstance(node, ast.stmt) and not isinstance(editor.names.parents[node], ast.ClassDef):
-            start = editor.span(node)[0]
+            start = editor.span(node).start
             if editor.text.startswith("elif", start):
                 break
             indent = editor.before(start)

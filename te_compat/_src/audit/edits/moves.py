@@ -84,7 +84,7 @@ def _move_imports(
     leaving = [alias for group in moved.values() for alias in group]
     if len(leaving) == len(statement.names) or statement.module in moved:
         home = str(statement.module) if statement.module in moved else next(iter(moved))
-        match = _FROM.match(editor.text, editor.span(statement)[0])
+        match = _FROM.match(editor.text, editor.span(statement).start)
         if not match:
             raise NoSafeRewrite
         editor.edits += [Edit(*match.span(1), home)] * (home != statement.module)

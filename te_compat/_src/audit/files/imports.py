@@ -10,12 +10,11 @@ from pathlib import Path
 class ImportGraph:
     def __init__(self, paths: Collection[Path]) -> None:
         self._paths = paths
-        self._modules: defaultdict[str, list[tuple[tuple[str, ...], Path]]] = defaultdict(list)
-        """The parts of each module's path and its file, by the module's last name."""
+        self._modules: defaultdict[str, list[Path]] = defaultdict(list)
+        """Each module's file, by the module's last name."""
         for path in sorted(paths):
             if path.suffix == ".py":
-                parts = _module_parts(path)
-                self._modules[parts[-1]].append((parts, path))
+                self._modules[_module_parts(path)[-1]].append(path)
         self._imports: defaultdict[str, list[tuple[Path, str]]] = defaultdict(list)
         """The imports that are not resolved yet, by their last name."""
         self._importers: defaultdict[Path | None, list[Path]] = defaultdict(list)
@@ -51,14 +50,11 @@ class ImportGraph:
     def _resolve(self, importer: Path, dotted: str) -> Path | None:
         """The nearest file that the import could find, whatever is on ``sys.path``."""
         wanted = _relative(importer, dotted) if dotted[:1] == "." else tuple(dotted.split("."))
-        matches = [
-            (parts, path)
-            for parts, path in self._modules.get(wanted[-1], ())
-            if parts[-len(wanted) :] == wanted
-        ]
-        matches.sort(key=lambda match: -len(os.path.commonpath([match[1], importer])))
-        for parts, path in matches:
-            root = Path(*parts[: -len(wanted)])
+        modules = self._modules.get(wanted[-1], ())
+        matches = [path for path in modules if _module_parts(path)[-len(wanted) :] == wanted]
+        matches.sort(key=lambda path: -len(os.path.commonpath([path, importer])))
+        for path in matches:
+            root = Path(*_module_parts(path)[: -len(wanted)])
             if root == importer.parent or root / "__init__.py" not in self._paths:
                 return None if path == importer else path
         return None

@@ -83,6 +83,9 @@ class Source:
         before = self._lines[line - 1].encode()[:byte].decode(errors="ignore")
         return self.line_starts[line - 1] + len(before)
 
+    def start_of(self, site: Site) -> int:
+        return self.offset(site.line, site.offset)
+
     def ends_cell(self, line: int) -> bool:
         """Whether no line follows this one in its cell or file."""
         return line in (0, len(self._lines), *(cell.lines_before for cell in self.cells))
@@ -91,7 +94,7 @@ class Source:
         return next(cell for cell in reversed(self.cells) if cell.lines_before < line)
 
     def place(self, site: Site) -> Place:
-        column = self.offset(site.line, site.offset) - self.line_starts[site.line - 1] + 1
+        column = self.start_of(site) - self.line_starts[site.line - 1] + 1
         if not self.cells:
             return Place(self.path.as_posix(), None, site.line, column)
         cell = self.cell_of(site.line)

@@ -56,9 +56,8 @@ def call_symbol(
     shape = Shape(len(positional), tuple(keywords), call.has_hidden_arguments, declared)
     enabled = _enabled(given, call) | function.made_with
     bound = BoundCall(site, key, given, call.has_hidden_arguments, enabled)
-    notes = [
-        Note(site, rule, key, name) for rule, name in signatures.causes(run.release, key, shape)
-    ]
+    causes = signatures.causes(run.release, key, shape)
+    notes = [Note(site, x.rule, key, x.argument) for x in causes]
     refusals = (hook.refusal(run, bound, notes) for hook in run.hooks)
     exception, notes = next(filter(None, refusals), ("TypeError", notes))
     if notes:

@@ -173,16 +173,15 @@ class Definitions(Statements):
         """Outside a ``try``, a call with the arguments of an earlier one can show nothing new."""
         run = self.run
         context = run.doubt, run.guard, run.is_in_with, run.is_hypothetical
-        inputs, before = (context, _parameters(function, call)), (run.guards, run.uses)
+        inputs = context, _parameters(function, call)
         for known, result, guards, uses in self._results[function]:
             if known == inputs:
                 run.release.questions += function in self._release_dependent
                 run.guards, run.uses = run.guards + guards, run.uses + uses
                 return result
+        guards, uses = run.guards, run.uses
         result = self._walk(function, call)
-        self._results[function].append(
-            (inputs, result, run.guards - before[0], run.uses - before[1])
-        )
+        self._results[function].append((inputs, result, run.guards - guards, run.uses - uses))
         return result
 
     def _construct(self, made: Class, call: Call) -> Value:

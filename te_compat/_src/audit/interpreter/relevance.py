@@ -8,6 +8,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 from collections.abc import Set as AbstractSet
+from typing import NamedTuple
 
 from te_compat._src.audit.interpreter import syntax
 
@@ -22,6 +23,12 @@ TE_WORDS = (
 _IMPORTS_TORCH = re.compile(rb"(import|from) (torch|transformer_engine\.pytorch)\b")
 _TE = "<TransformerEngine>"
 _FUNCTIONS = ast.FunctionDef, ast.AsyncFunctionDef
+
+
+class _Part(NamedTuple):
+    node: ast.AST
+    used: set[str]
+    bound: set[str]
 
 
 def mentions_te(text: str) -> bool:
@@ -39,36 +46,32 @@ def unrelated_functions(tree: ast.Module, imported: AbstractSet[str]) -> set[ast
     parts = list(_parts(tree.body, ()))
     users = defaultdict(list)
     for part in parts:
-        for name in part[1]:
+        for name in part.used:
             users[name].append(part)
-    unrelated: set[ast.AST] = {node for node, _, _ in parts}
+    unrelated: set[ast.AST] = {part.node for part in parts}
     pending = [_TE, *(name for name in users if name in imported)]
     while pending:
-        for node, _, bound in users.pop(pending.pop(), ()):
-            if node in unrelated:
-                unrelated.remove(node)
-                pending += users.keys() if "*" in bound else bound
+        for part in users.pop(pending.pop(), ()):
+            if part.node in unrelated:
+                unrelated.remove(part.node)
+                pending += users.keys() if "*" in part.bound else part.bound
     return unrelated
 
 
-def _parts(
-    body: list[ast.stmt], classes: tuple[ast.ClassDef, ...]
-) -> Iterator[tuple[ast.AST, set[str], set[str]]]:
+def _parts(body: list[ast.stmt], classes: tuple[ast.ClassDef, ...]) -> Iterator[_Part]:
     """Each function and other statement, with the names that it uses and those that it binds."""
     heads = [head for owner in classes for head in (*owner.bases, *owner.decorator_list)]
-    inherited = {name for head in heads for name in _names(head)[0]}
+    inherited = {name for head in heads for name in _part(head).used}
     for node in body:
         if isinstance(node, ast.ClassDef):
             yield from _parts(node.body, (*classes, node))
             continue
-        used, bound, lasting = _names(node)
-        if isinstance(node, _FUNCTIONS):
-            bound = lasting | {node.name}
-        yield node, used | inherited, bound | lasting | {owner.name for owner in classes}
+        part = _part(node)
+        yield _Part(node, part.used | inherited, part.bound | {owner.name for owner in classes})
 
 
-def _names(statement: ast.AST) -> tuple[set[str], set[str], set[str]]:
-    """The names that a statement uses, those that it binds, and those that outlast a function."""
+def _part(statement: ast.AST) -> _Part:
+    """Of the names that a function binds, only those that outlast it count."""
     used, bound, lasting = set[str](), set[str](), set[str]()
     for node in syntax.nodes(statement):
         match node:
@@ -91,4 +94,7 @@ def _names(statement: ast.AST) -> tuple[set[str], set[str], set[str]]:
                 bound.add(name)
             case ast.Constant(str(text)) | ast.ImportFrom(str(text)) | ast.keyword(str(text)):
                 used.add(text)
-    return used | ({_TE} if mentions_te(" ".join(used)) else set()), bound, lasting
+    if isinstance(statement, _FUNCTIONS):
+        bound = {statement.name}
+    used |= {_TE} if mentions_te(" ".join(used)) else set()
+    return _Part(statement, used, bound | lasting)

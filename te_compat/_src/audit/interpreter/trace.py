@@ -34,6 +34,11 @@ class Note(NamedTuple):
     """Why this may not matter, which makes it unchecked rather than a finding."""
 
 
+class Effect(NamedTuple):
+    word: str
+    doubt: str = ""
+
+
 class Binding(NamedTuple):
     """How a call's arguments met the signature."""
 
@@ -42,7 +47,7 @@ class Binding(NamedTuple):
     shape: Shape
     literals: dict[str, str]
     """The arguments whose values are known, as Python text."""
-    behaviour: dict[str, tuple[str, str]]
+    behaviour: dict[str, Effect]
     """For each rule that has a `Hooks.behaviour` for this call, what it returned."""
     faults: frozenset[str]
     """The rules that say why the call raises."""
@@ -129,7 +134,7 @@ class Hooks:
         """The exception that a call raises and why, where its signature does not tell."""
         return None
 
-    def behaviour(self, run: "Recorder", call: BoundCall) -> tuple[str, str] | None:
+    def behaviour(self, run: "Recorder", call: BoundCall) -> Effect | None:
         """What a call does on this release, in a word, and any doubt that it matters."""
         return None
 

@@ -73,8 +73,8 @@ class Rule(Hooks):
     def compare(self, old: Binding, new: Binding) -> Iterator[Change]:
         """`old` is from the release that the call was written for, and `new` from a later one."""
         was, now = old.behaviour.get(self.id), new.behaviour.get(self.id)
-        if was and now and was[0] != now[0]:
-            yield Change("", was[0], now[0], now[1])
+        if was and now and was.word != now.word:
+            yield Change("", was.word, now.word, now.doubt)
 
     def message(self, case: Case) -> str:
         """What is wrong, to follow "On these releases, "."""

@@ -1,7 +1,7 @@
 """In 2.4 the layers box their parameters with the axis names, and drop ``params_axes``."""
 
 from te_compat._src.audit.api import keys, releases
-from te_compat._src.audit.interpreter.trace import BoundCall, Recorder
+from te_compat._src.audit.interpreter.trace import BoundCall, Effect, Recorder
 from te_compat._src.audit.rules.base import Case, Rule
 
 _BOXES = releases.starting_at("2.4")
@@ -12,13 +12,13 @@ class BoxedParameters(Rule):
     id = "boxed-parameters"
     severity = "silent"
 
-    def behaviour(self, run: Recorder, call: BoundCall) -> tuple[str, str] | None:
+    def behaviour(self, run: Recorder, call: BoundCall) -> Effect | None:
         if call.key not in keys.LAYERS_WITH_PARAMETERS:
             return None
         # Axes such as input_axes are for activations, and are not stored.
         names_axes = any(x.startswith(_AXES_OF_PARAMETERS) and "axes" in x for x in call.enabled)
         doubt = "" if names_axes else "that matters only to code that reads the variables"
-        return "boxed" if run.release.is_among(_BOXES) else "plain", doubt
+        return Effect("boxed" if run.release.is_among(_BOXES) else "plain", doubt)
 
     def message(self, case: Case) -> str:
         return (

@@ -1,7 +1,7 @@
 """From 2.10 the attention layers use the fused kernel unless ``NVTE_FUSED_ATTN`` is 0."""
 
 from te_compat._src.audit.api import keys
-from te_compat._src.audit.interpreter.trace import BoundCall, Recorder
+from te_compat._src.audit.interpreter.trace import BoundCall, Effect, Recorder
 from te_compat._src.audit.rules.base import Case, Rule
 from te_compat._src.audit.rules.layer_dtype_omitted import has_float32
 
@@ -11,12 +11,12 @@ class FusedDefault(Rule):
     severity = "silent"
     needs = "NVTE_FUSED_ATTN"
 
-    def behaviour(self, run: Recorder, call: BoundCall) -> tuple[str, str] | None:
+    def behaviour(self, run: Recorder, call: BoundCall) -> Effect | None:
         # A float32 layer stays unfused until 2.12, which is the rule layer-dtype-omitted.
         if call.key not in keys.ATTENTION_LAYER_CALLS or has_float32(call):
             return None
         fact = run.release.fact(f"${self.needs}")
-        return (fact.default, "") if fact else None
+        return Effect(fact.default) if fact else None
 
     def message(self, case: Case) -> str:
         return (

@@ -3,7 +3,7 @@
 from te_compat._src.audit.api import keys, releases
 from te_compat._src.audit.edits import to_te_compat
 from te_compat._src.audit.edits.editor import Editor
-from te_compat._src.audit.interpreter.trace import BoundCall, Recorder
+from te_compat._src.audit.interpreter.trace import BoundCall, Effect, Recorder
 from te_compat._src.audit.rules.base import Case, Rule
 
 INPUT_DECIDES = releases.starting_at("2.12")
@@ -19,12 +19,12 @@ class LayerDtypeOmitted(Rule):
     severity = "silent"
     moot_with = "NVTE_FUSED_ATTN=0"
 
-    def behaviour(self, run: Recorder, call: BoundCall) -> tuple[str, str] | None:
+    def behaviour(self, run: Recorder, call: BoundCall) -> Effect | None:
         # DotProductAttention with a dtype raises for any other input: that is layer-dtype-given.
         raises = call.key == keys.DOT_PRODUCT_ATTENTION and call.may_set("dtype")
         if call.key not in keys.ATTENTION_LAYERS or raises or not has_float32(call):
             return None
-        return "fused" if run.release.is_among(INPUT_DECIDES) else "unfused", ""
+        return Effect("fused" if run.release.is_among(INPUT_DECIDES) else "unfused")
 
     def message(self, case: Case) -> str:
         return (
