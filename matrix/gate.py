@@ -183,7 +183,7 @@ def main() -> int:
             for config, machine in draw_calls(release, arguments.calls):
                 real, modelled = real_gate(config, machine), gate.choose(config, machine)
                 accepted += real != gate.NONE
-                if real != modelled[0]:
+                if real != modelled.backend:
                     call = " ".join(map(str, list(asdict(config).values())[:16]))
                     differences.append(f"  {machine}: {call}: {real}, but modelled {modelled}")
             print(f"{ref}: {accepted} of {arguments.calls} accepted, {len(differences)} differ")

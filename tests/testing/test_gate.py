@@ -126,7 +126,7 @@ class Buffer:
 
 def outcome(config, machine):
     """Of the backward pass."""
-    if gate.choose(config, machine)[0] == gate.NONE:
+    if gate.choose(config, machine).backend == gate.NONE:
         return "refused"
     rules = *cudnn.forward_rules(config, machine), *cudnn.backward_rules(config, machine)
     if any(is_broken for is_broken, _ in rules):

@@ -23,7 +23,7 @@ def on(release):
 
 
 def backend(fields, release="2.17"):
-    return gate.choose(KernelConfig(**PLAIN | fields), on(release))[0]
+    return gate.choose(KernelConfig(**PLAIN | fields), on(release)).backend
 
 
 @pytest.mark.parametrize(

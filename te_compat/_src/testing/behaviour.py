@@ -49,7 +49,7 @@ def of(config: KernelConfig, machine: Machine) -> Behaviour:
         has_stats_by_token=config.has_stats_by_token(machine),
         has_bias_gradient=config.has_bias_gradient(machine),
         clears_stats=config.packed and machine.since("2.2"),
-        is_short_kernel=gate.choose(config, machine)[0] == gate.SHORT,
+        is_short_kernel=gate.choose(config, machine).backend == gate.SHORT,
         has_negative_unused_slots=config.packed and machine.cudnn < (9, 3),
         loses_sinks=not (config.has_bias or machine.is_rocm),
         spoils_query_gradient=can_overflow and config.kv_length % 128 == 64,

@@ -2,12 +2,20 @@
 
 import os
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from te_compat._src.testing.hardware import Machine
 
 Rule = tuple[bool, str]
 """Whether the call breaks the rule, and the rule in words."""
+
+
+class Choice(NamedTuple):
+    """A gate's answer."""
+
+    backend: str
+    reason: str = ""
+    """Why there is none."""
 
 
 @dataclass(frozen=True)

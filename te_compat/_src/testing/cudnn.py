@@ -115,5 +115,5 @@ def has_faulty_window(config: KernelConfig, machine: Machine) -> bool:
 def has_faulty_head_sizes(config: KernelConfig, machine: Machine) -> bool:
     """This one affects only the backward pass."""
     sizes = config.qk_dim, config.v_dim
-    is_affected = min(sizes) >= 128 and sizes[0] != sizes[1] and sizes != (192, 128)
+    is_affected = min(sizes) >= 128 and config.qk_dim != config.v_dim and sizes != (192, 128)
     return is_affected and machine.compute_capability == 90 and machine.cudnn >= (9, 11)

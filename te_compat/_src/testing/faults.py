@@ -21,7 +21,7 @@ def check(
     config: KernelConfig, machine: Machine, buffers: Mapping[str, Any], *, backward: bool
 ) -> None:
     """Raise `KernelFault` for a faulty call. `buffers` has the shape and dtype of each buffer."""
-    backend, _ = gate.choose(config, machine)
+    backend = gate.choose(config, machine).backend
     faults = [
         *(() if machine.is_rocm else _library_faults(config, machine, backend)),
         *(_backward_faults(config, machine) if backward and backend == gate.GENERAL else ()),

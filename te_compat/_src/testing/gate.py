@@ -8,20 +8,19 @@ function has rules of its own. From 2.20 it asks cuDNN, whose rules are in `cudn
 from collections.abc import Iterator
 
 from te_compat._src.testing import cudnn, rocm
-from te_compat._src.testing.config import KernelConfig, Rule, is_deterministic
+from te_compat._src.testing.config import Choice, KernelConfig, Rule, is_deterministic
 from te_compat._src.testing.hardware import Machine
 
 GENERAL, SHORT, NONE = "F16_arbitrary_seqlen", "F16_max512_seqlen", "No_Backend"
 
 
-def choose(config: KernelConfig, machine: Machine) -> tuple[str, str]:
-    """The backend's name, and for `NONE` the reason."""
+def choose(config: KernelConfig, machine: Machine) -> Choice:
     if machine.is_rocm:
         return rocm.choose(config, machine)
     reason = next((reason for refuses, reason in _rules(config, machine) if refuses), None)
     if reason is None:
-        return GENERAL, ""
-    return (SHORT, "") if _has_short_kernel(config, machine) else (NONE, reason)
+        return Choice(GENERAL)
+    return Choice(SHORT) if _has_short_kernel(config, machine) else Choice(NONE, reason)
 
 
 def _rules(config: KernelConfig, machine: Machine) -> Iterator[Rule]:
@@ -147,7 +146,7 @@ def _has_short_kernel(config: KernelConfig, machine: Machine) -> bool:
         and config.heads == config.kv_heads
         and config.bias != "PRE_SCALE_BIAS"
         and not (config.packed or config.bottom_right or config.has_sinks)
-        and (config.mask != "PADDING_CAUSAL_MASK" or lengths[0] == lengths[1])
+        and (config.mask != "PADDING_CAUSAL_MASK" or config.q_length == config.kv_length)
         and config.left == -1
         and config.right in (-1, 0)
     )

@@ -85,9 +85,9 @@ def use_rocm_backends(*, is_amds_python: bool) -> None:
 
 
 def _backend(*arguments: Any) -> Any:
-    name, reason = gate.choose(queries.read_backend_query(arguments), machine)
-    backend = getattr(module.NVTE_Fused_Attn_Backend, f"NVTE_{name}")
-    return (backend, reason) if len(arguments) == 1 else backend  # The reason came with 2.20.
+    choice = gate.choose(queries.read_backend_query(arguments), machine)
+    backend = getattr(module.NVTE_Fused_Attn_Backend, f"NVTE_{choice.backend}")
+    return (backend, choice.reason) if len(arguments) == 1 else backend  # 2.20 added the reason.
 
 
 def _cudnn() -> int:
@@ -102,8 +102,9 @@ def _format(layout: Any) -> Any:
 def _workspace(*arguments: Any, backward: bool) -> tuple[tuple[int], Any]:
     """The real library has cuDNN plan the call here, so this is where cuDNN's refusals surface."""
     config = queries.read_workspace_query(arguments)
-    backend, reason = gate.choose(config, machine)
-    rules = [(backend == gate.NONE, reason)]
+    choice = gate.choose(config, machine)
+    backend = choice.backend
+    rules = [(backend == gate.NONE, choice.reason)]
     if backend == gate.GENERAL:
         rules += cudnn.forward_rules(config, machine)
     if backend == gate.GENERAL and backward:

@@ -45,6 +45,18 @@ class _Block:
     """[queries, keys]"""
 
 
+@dataclass(frozen=True, order=True)
+class _Span:
+    """Where a slot's document lies in the flat buffers."""
+
+    start: int
+    length: int
+
+    @property
+    def end(self) -> int:
+        return self.start + self.length
+
+
 class _Call:
     """What both passes share. A block's arrays are float32 [heads, tokens, ...]."""
 
@@ -62,8 +74,7 @@ class _Call:
             return [_flat(query), *key.reshape(-1, *key.shape[-3:]).swapaxes(0, 1)]
         return [_flat(query), _flat(key), _flat(value)]
 
-    def _spans(self, cumulative: str, offsets: str, row_length: int) -> list[tuple[int, int]]:
-        """The start and length of each slot's document."""
+    def _spans(self, cumulative: str, offsets: str, row_length: int) -> list[_Span]:
         config = self.config
         starts, lengths = np.arange(config.batch) * row_length, np.full(config.batch, row_length)
         if config.padding:
@@ -72,7 +83,7 @@ class _Call:
             starts = self.operands[offsets].ravel()[: config.slots]
             if self.behaviour.has_negative_unused_slots:
                 lengths = lengths.clip(0)
-        return list(zip(starts.tolist(), lengths.tolist(), strict=True))
+        return [_Span(*span) for span in zip(starts.tolist(), lengths.tolist(), strict=True)]
 
     def has_valid_spans(self) -> bool:
         config = self.config
@@ -80,31 +91,30 @@ class _Call:
             size = config.batch * row_length
             longest = size if self.behaviour.has_stats_by_token else row_length
             end = 0
-            for start, length in sorted(span for span in spans if span[1]):
-                if start < end or not 0 < length <= longest or start + length > size:
+            for span in sorted(span for span in spans if span.length):
+                if span.start < end or not 0 < span.length <= longest or span.end > size:
                     return False
-                end = start + length
+                end = span.end
         return True
 
     def blocks(self) -> Iterator[_Block]:
         config, right = self.config, self.behaviour.right_bound
-        for slot, (q_start, q_length) in enumerate(self.q_spans):
-            kv_start, kv_length = self.kv_spans[slot]
+        for slot, (q_span, kv_span) in enumerate(zip(self.q_spans, self.kv_spans, strict=True)):
             # An unpacked row is read with its padding, so NaN there spreads, as it can on a GPU.
-            keys = np.arange(kv_length if config.packed else config.kv_length)
-            diagonal = (kv_length - q_length) * self.behaviour.aligns_bottom_right
-            for first in range(0, q_length, _BLOCK):
-                stop = min(first + _BLOCK, q_length)
+            keys = np.arange(kv_span.length if config.packed else config.kv_length)
+            diagonal = (kv_span.length - q_span.length) * self.behaviour.aligns_bottom_right
+            for first in range(0, q_span.length, _BLOCK):
+                stop = min(first + _BLOCK, q_span.length)
                 ahead = keys - np.arange(first, stop)[:, None] - diagonal
-                visible = (keys < kv_length) & ((ahead <= right) | (right < 0))
+                visible = (keys < kv_span.length) & ((ahead <= right) | (right < 0))
                 if config.left >= 0:
                     visible &= ahead >= -config.left
-                queries = slice(q_start + first, q_start + stop)
+                queries = slice(q_span.start + first, q_span.start + stop)
                 yield _Block(
                     slot,
                     slice(first, stop),
                     queries,
-                    slice(kv_start, kv_start + len(keys)),
+                    slice(kv_span.start, kv_span.start + len(keys)),
                     visible,
                 )
 
@@ -218,8 +228,8 @@ def backward(
     d_sinks = np.zeros(config.heads, np.float32)
 
     for slot, blocks in itertools.groupby(call.blocks(), lambda block: block.slot):
-        start, length = call.kv_spans[slot]
-        sums = [np.zeros((length, *x.shape[1:]), np.float32) for x in (d_key, d_value)]
+        span = call.kv_spans[slot]
+        sums = [np.zeros((span.length, *x.shape[1:]), np.float32) for x in (d_key, d_value)]
         for block in blocks:
             of_query, *of_keys = _block_gradients(call, block, d_bias, d_sinks)
             d_query[block.queries] = of_query.swapaxes(0, 1)
@@ -227,11 +237,11 @@ def backward(
                 by_key_head = part.reshape(
                     config.kv_heads, len(part) // config.kv_heads, *part.shape[1:]
                 )
-                total += by_key_head.sum(axis=1).swapaxes(0, 1)[:length]
-        d_key[start : start + length], d_value[start : start + length] = sums
-    for (_, queries), (start, length) in zip(call.q_spans, call.kv_spans, strict=True):
-        if behaviour.skips_idle_keys and not queries:
-            d_key[start : start + length] = d_value[start : start + length] = np.nan
+                total += by_key_head.sum(axis=1).swapaxes(0, 1)[: span.length]
+        d_key[span.start : span.end], d_value[span.start : span.end] = sums
+    for q_span, span in zip(call.q_spans, call.kv_spans, strict=True):
+        if behaviour.skips_idle_keys and not q_span.length:
+            d_key[span.start : span.end] = d_value[span.start : span.end] = np.nan
 
     if behaviour.has_bias_gradient:
         results["dbias"][:] = d_bias

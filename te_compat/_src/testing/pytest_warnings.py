@@ -53,10 +53,10 @@ class _Gatherer:
         self._counts: Counter[str] = Counter()
 
     def _record(self, frame: FrameType, text: str) -> None:
-        frames = (x for x in traceback.walk_stack(frame) if _package(x[0]) not in _FRAMEWORKS)
-        user, line = next(frames, (frame, frame.f_lineno))
+        callers = (caller for caller, _ in traceback.walk_stack(frame))
+        user = next((caller for caller in callers if _package(caller) not in _FRAMEWORKS), frame)
         path = user.f_code.co_filename.removeprefix(self._root)
-        self._fresh.append(printable(f"{path}:{line}: {' '.join(text.split())}"))
+        self._fresh.append(printable(f"{path}:{user.f_lineno}: {' '.join(text.split())}"))
 
     def warn(
         self, message: Any, category: Any = None, stacklevel: int = 1, *rest: Any, **options: Any

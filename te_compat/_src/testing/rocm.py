@@ -9,16 +9,16 @@ import math
 import os
 from collections.abc import Iterator
 
-from te_compat._src.testing.config import KernelConfig, Rule, is_deterministic
+from te_compat._src.testing.config import Choice, KernelConfig, Rule, is_deterministic
 from te_compat._src.testing.hardware import Machine
 
 CK, AOTRITON, NONE = "CK", "AOTriton", "No_Backend"
 
 
-def choose(config: KernelConfig, machine: Machine) -> tuple[str, str]:
-    """The backend's name, and for `NONE` the reason. Raises where AMD's gate does."""
+def choose(config: KernelConfig, machine: Machine) -> Choice:
+    """Raises where AMD's gate does."""
     if config.return_max_logit:
-        return NONE, "no kernel gives the largest logit"
+        return Choice(NONE, "no kernel gives the largest logit")
     if machine.since("1.12"):
         _check_window(config)
     reasons = []
@@ -26,9 +26,9 @@ def choose(config: KernelConfig, machine: Machine) -> tuple[str, str]:
         every_rule = *_switches(backend, machine), *_shared_rules(config), *rules(config, machine)
         reason = next((reason for refuses, reason in every_rule if refuses), None)
         if reason is None:
-            return backend, ""
+            return Choice(backend)
         reasons.append(f"{backend}: {reason}")
-    return NONE, "; ".join(reasons)
+    return Choice(NONE, "; ".join(reasons))
 
 
 def _check_window(config: KernelConfig) -> None:
