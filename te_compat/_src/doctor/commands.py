@@ -84,9 +84,8 @@ def _lacking_for_compiler(symptom: Symptom, cuda: int) -> list[Library]:
 
     toolkit = [RUNTIME, CUBLAS, NVRTC, CURAND]
     has_toolkit = symptom.inventory.in_system(f"libcudart.so.{cuda}")
-    lacking = (
-        [] if has_toolkit and all(map(has_headers, toolkit)) else [*toolkit, *libraries.HEADERS]
-    )
+    is_complete = has_toolkit and all(map(has_headers, toolkit))
+    lacking = [] if is_complete else [*toolkit, *libraries.HEADERS]
     others = [CUDNN, *[NCCL] * (not symptom.is_before("2.8"))]
     return lacking + [library for library in others if not has_headers(library)]
 

@@ -1,5 +1,6 @@
 """Runs the probe in a child process, and turns its observations into the doctor's findings."""
 
+import contextlib
 import json
 import os
 import pickle
@@ -51,18 +52,16 @@ def _in_another_process(steps: list[str], timeout: int) -> Observations:
         saved, log = Path(scratch, "observations"), Path(scratch, "log")
         saved.write_bytes(pickle.dumps(Observations(step=steps[0])))
         command = sys.executable, "-X", "faulthandler", "-c", _CHILD, json.dumps(sys.path), saved
-        with log.open("wb") as output:
-            try:
-                status: int | None = subprocess.run(
-                    [*command, *steps],
-                    env=environment,
-                    stdin=subprocess.DEVNULL,
-                    stdout=output,
-                    stderr=output,
-                    timeout=timeout,
-                ).returncode
-            except subprocess.TimeoutExpired:
-                status = None
+        status: int | None = None  # It stays so if the process hangs.
+        with log.open("wb") as output, contextlib.suppress(subprocess.TimeoutExpired):
+            status = subprocess.run(
+                [*command, *steps],
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                timeout=timeout,
+            ).returncode
         observed: Observations = pickle.loads(saved.read_bytes())
         written = log.read_text(encoding="utf-8", errors="replace")
     if observed.step is not None:
@@ -127,9 +126,8 @@ def _problems(
     for step, failure in observed.failures.items():
         found = diagnosis.diagnose(replace(no_error, step=step, text=failure.traceback))
         if found.id == "unknown" and failure.kind == "hang":
-            found = Diagnosis(
-                "hang", f"It hung while {step}.", "Check the GPU, or raise --timeout."
-            )
+            fix = "Check the GPU, or raise --timeout."
+            found = Diagnosis("hang", f"It hung while {step}.", fix)
         elif found.id == "unknown" and failure.kind == "crash":
             found = found._replace(id="crash", cause=f"It crashed while {step}.")
         elif found.id == "old-cudnn" and observed.modelled:

@@ -111,11 +111,10 @@ def _own_libraries(folder: Path | None, prefix: str) -> list[Path]:
 
 
 def _driver() -> str | None:
-    try:
-        found = re.search(r"\d{3,}(\.\d+)+", Path("/proc/driver/nvidia/version").read_text())
-    except OSError:
-        return None
-    return found[0] if found else None
+    with contextlib.suppress(OSError):
+        if found := re.search(r"\d{3,}(\.\d+)+", Path("/proc/driver/nvidia/version").read_text()):
+            return found.group()
+    return None
 
 
 def _record(name: str) -> Record:

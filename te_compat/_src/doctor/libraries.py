@@ -61,9 +61,9 @@ NVIDIA = (
     Library("cuFFT", "cufft", "cufftw?", "cufft", "cufft", True, False),
 )
 
-HEADERS = tuple(Library(x, "", "", "", x) for x in ("cuda-nvcc", "cuda-cccl", "nvtx"))
+HEADERS = NVCC, CCCL, NVTX = [Library(x, "", "", "", x) for x in ("cuda-nvcc", "cuda-cccl", "nvtx")]
 """The parts of the toolkit of which compiling TransformerEngine's extension needs only headers."""
-BROUGHT_BY_JAX = CUDNN, CUBLAS, RUNTIME, NCCL, HEADERS[0]
+BROUGHT_BY_JAX = CUDNN, CUBLAS, RUNTIME, NCCL, NVCC
 """Those that the CUDA extra of every supported JAX installs."""
 
 # The driver and ROCm come with the system, so they have no package here.

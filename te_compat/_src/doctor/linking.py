@@ -178,13 +178,12 @@ def _old_nvidia_library(
     needs = f"{user.name} needs the symbol {symbol}"
     if libraries.owner_of_file(user.name) == library:
         cause = f"{needs}. Both belong to {library.name}, so two versions of it are mixed."
-        package = library.package(cuda)
-        is_there = package in symptom.inventory.distributions
-        repair = commands.restore(symptom, package) if is_there else ""
-        fix = repair or commands.install(symptom, library.requirement(cuda))
-        return Diagnosis(
-            "mixed-library", cause, commands.chain(fix, _prefer(symptom, library, cuda))
-        )
+        if library.package(cuda) in symptom.inventory.distributions:
+            repair = commands.restore(symptom, library.package(cuda))
+        else:
+            repair = commands.install(symptom, library.requirement(cuda))
+        fix = commands.chain(repair, _prefer(symptom, library, cuda))
+        return Diagnosis("mixed-library", cause, fix)
     minimum = libraries.first_version_with(symbol)
     since = f"{library.name} {minimum} added" if minimum else f"is in a newer {library.name}"
     cause = f"{needs}, which {since}. {_describe_copy(symptom, library, cuda)}".strip()
