@@ -66,6 +66,12 @@ def kernel_calls() -> Iterator[KernelCalls]:
     sharded program one for each device. Blocks may nest. JAX runs programs in the background, so
     entering the block, leaving it and reading the list all wait for those that have been started.
     On JAX 0.4, keep a sharded program's results until the block ends, or its calls may be missed.
+
+    Returns:
+        A context manager that gives a sequence of the calls, in the order in which they finished.
+        Each is one pass on one device. It has the bools ``packed`` and ``backward``; ``layout`` and
+        ``mask``, the names of TransformerEngine's ``QKVLayout`` and ``AttnMaskType``; and
+        ``query_shape``, which is ``(batch, length, heads, head_dim)`` on that device.
     """
     calls = KernelCalls()
     wait()

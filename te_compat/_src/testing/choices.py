@@ -11,7 +11,7 @@ from te_compat._src.testing.releases import BY_VERSION, matching, parse
 from te_compat.errors import ArgumentError, ArgumentTypeError
 
 RELEASES: tuple[str, ...] = tuple(BY_VERSION)
-"""The version of every known release, oldest first."""
+"""The version of every known release of TransformerEngine as a string, oldest first."""
 
 ROCM_GPU = "gfx942"
 _GPUS = ("sm80", "sm86", "sm89", "sm90", "sm100", "sm103", "sm110", "sm120", "sm121", ROCM_GPU)

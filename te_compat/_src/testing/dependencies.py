@@ -19,6 +19,16 @@ def requirements(release: str) -> tuple[str, ...]:
 
     Releases before 2.3 need an old JAX, which is pinned together with its flax. Later ones get
     only a lower bound, so that a project's own pins decide.
+
+    Args:
+        release: A version such as ``"2.13"``, or one of `RELEASES`.
+
+    Returns:
+        Requirements for JAX, flax and pydantic. TransformerEngine is not among them, since
+        `install` fetches it.
+
+    Raises:
+        ArgumentError: The release is unknown.
     """
     row = BY_VERSION[choices.release(release)]
     pins = row.stack.requirements

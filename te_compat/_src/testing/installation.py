@@ -67,23 +67,26 @@ def install(
     """Run a TransformerEngine release's own Python on the CPU, over a model of its kernel.
 
     Call it before TransformerEngine is imported and, on a machine with a GPU, before JAX first
-    computes. It lasts for the process, and Python processes that this one starts inherit it. From
-    then on ``implementation=None`` means ``"te"``. A later call may change `gpu` and `cudnn`.
+    computes, because it moves JAX to the CPU. It lasts for the process, and Python processes that
+    this one starts inherit it. From then on ``implementation=None`` means ``"te"``.
+
+    A later call may change `gpu` and `cudnn`, and clears JAX's caches if it does. One that is left
+    out stays as it was, so ``install()`` in a conftest.py does not undo ``te-compat run --gpu``.
 
     Args:
         release: A version such as ``"2.13"``, which is fetched unless the cache has it. Or the path
             of a checkout or another folder that holds TransformerEngine. None means the one that
             is importable. Only a version uses the network.
-        gpu: The architecture to model, such as ``"sm80"``. The default is ``"sm90"``, unless an
-            earlier call or ``te-compat run`` chose another.
-        cudnn: The version of cuDNN to model. The default is ``"9.26"``, with the same exception.
-            It has no effect on AMD's ``"gfx942"``.
+        gpu: The GPU to model, such as ``"sm80"``, ``"H100"`` or AMD's ``"gfx942"``. The default is
+            ``"sm90"``.
+        cudnn: The version of cuDNN to model. The default is ``"9.26"``. It has no effect with
+            ``"gfx942"``.
 
     Raises:
         ArgumentError: The release, GPU or version of cuDNN is unknown, or the folder is not one
             of TransformerEngine.
         TECompatError: The release cannot be fetched, the installed packages cannot run it, or
-            this process has another TransformerEngine already.
+            this process already has another TransformerEngine or another vendor's GPU.
     """
     named = None if release is None else choices.source(release)
     machine = read_machine(gpu, cudnn)
