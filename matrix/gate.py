@@ -21,8 +21,7 @@ from pathlib import Path
 from packaging.version import Version
 
 from te_compat._src.testing import gate
-from te_compat._src.testing.config import KernelConfig, is_deterministic
-from te_compat._src.testing.hardware import Machine
+from te_compat._src.testing.config import KernelConfig, ModelledMachine, is_deterministic
 from te_compat._src.testing.releases import BY_VERSION
 
 _COMMON = "transformer_engine/common"
@@ -55,7 +54,7 @@ _CUDNNS = (
 _MASKS = "NO", "CAUSAL", "CAUSAL_BOTTOM_RIGHT"
 _PADDING_MASKS = "PADDING", "PADDING_CAUSAL", "PADDING_CAUSAL_BOTTOM_RIGHT"
 
-Gate = Callable[[KernelConfig, Machine], str]
+Gate = Callable[[KernelConfig, ModelledMachine], str]
 
 
 def find_ref(clone: Path, release: Version) -> str | None:
@@ -94,7 +93,7 @@ def compile_gate(clone: Path, ref: str, folder: Path) -> Gate:
     members = {name: int(value) for name, value in re.findall(r"NVTE_(\w+) = (-?\d+)", enums)}
     backends = {members[x]: x for x in (gate.GENERAL, gate.SHORT, gate.NONE) if x in members}
 
-    def ask(config: KernelConfig, machine: Machine) -> str:
+    def ask(config: KernelConfig, machine: ModelledMachine) -> str:
         values = _arguments(config, members)
         packed = (ctypes.c_int64 * len(parameters))(*(values[name] for _, name in parameters))
         major, minor, patch = machine.cudnn
@@ -129,7 +128,7 @@ def _arguments(config: KernelConfig, members: dict[str, int]) -> dict[str, int]:
     )
 
 
-def draw_calls(release: Version, count: int) -> Iterator[tuple[KernelConfig, Machine]]:
+def draw_calls(release: Version, count: int) -> Iterator[tuple[KernelConfig, ModelledMachine]]:
     """Calls that this release's JAX side can ask about. Plain choices are the likeliest."""
     generator = random.Random(0)
 
@@ -140,7 +139,7 @@ def draw_calls(release: Version, count: int) -> Iterator[tuple[KernelConfig, Mac
     lengths = 1, 100, 128, 512, 1024, 2048
     for _ in range(count):
         gpu = generator.choice([90, 90, 90, 80, 80, 75, 86, 89, 100, 103, 120, 121])
-        machine = Machine(release, generator.choice(cudnns), gpu)
+        machine = ModelledMachine(release, generator.choice(cudnns), gpu)
         is_packed, q_length = generator.random() < 0.4, generator.choice(lengths)
         layouts = ("THD_THD_THD", "THD_T2HD", "T3HD"), ("BSHD_BSHD_BSHD", "BSHD_BS2HD", "BS3HD")
         qk_dim = mostly(64, 12, 72, 128, 192, 256, 512)

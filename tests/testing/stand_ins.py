@@ -18,7 +18,7 @@ for name in "jax", "jax.flax":
 
 def attend(packed):
     for listener in calls.listeners:
-        listener(calls.KernelCall(packed, False, "", "", ()))
+        listener(calls.RecordedCall(packed, False, "", "", ()))
 """
 
 

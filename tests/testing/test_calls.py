@@ -38,7 +38,7 @@ def test_a_call_says_what_ran():
         (True, True),
         (False, False),
     ]
-    assert listed[0] == calls.KernelCall(True, False, "THD_THD_THD", "PADDING_MASK", X.shape)
+    assert listed[0] == calls.RecordedCall(True, False, "THD_THD_THD", "PADDING_MASK", X.shape)
 
 
 def test_only_calls_that_run_inside_the_block_are_listed():

@@ -4,8 +4,7 @@ import pytest
 from packaging.version import Version
 
 from te_compat._src.testing import cudnn, faults, gate
-from te_compat._src.testing.config import KernelConfig
-from te_compat._src.testing.hardware import Machine
+from te_compat._src.testing.config import KernelConfig, ModelledMachine
 
 PLAIN = dict(dtype="bfloat16", layout="BSHD_BSHD_BSHD", mask="NO_MASK", bias="NO_BIAS", dropout=0)
 PLAIN |= dict(heads=4, kv_heads=4, q_length=1024, kv_length=1024, qk_dim=64, v_dim=64, batch=2)
@@ -142,7 +141,7 @@ def outcome(config, machine):
 def check(fields, rows):
     for row in rows.split(", "):
         release, gpu, version, want = row.split()
-        machine = Machine(Version(release), (*Version(version).release, 0)[:3], int(gpu))
+        machine = ModelledMachine(Version(release), (*Version(version).release, 0)[:3], int(gpu))
         assert outcome(KernelConfig(**PLAIN | fields), machine) == want, row
 
 

@@ -7,8 +7,7 @@ from packaging.version import Version
 from harness import checks, raw_te
 from harness.checks import Shape
 from te_compat._src.testing import faults, gate, rocm
-from te_compat._src.testing.config import KernelConfig
-from te_compat._src.testing.hardware import Machine
+from te_compat._src.testing.config import KernelConfig, ModelledMachine
 from tests import needs
 from tests.testing import direct
 from tests.testing.test_gate import BIAS, BOTTOM_RIGHT, PACKED, PLAIN, SINKS, WINDOW
@@ -17,7 +16,7 @@ NONE = "No_Backend"
 
 
 def on(release):
-    machine = Machine(Version(release))
+    machine = ModelledMachine(Version(release))
     machine.become_gfx942()
     return machine
 

@@ -7,8 +7,7 @@ compilation cache.
 from dataclasses import dataclass
 
 from te_compat._src.testing import gate
-from te_compat._src.testing.config import KernelConfig
-from te_compat._src.testing.hardware import Machine
+from te_compat._src.testing.config import KernelConfig, ModelledMachine
 
 
 @dataclass(frozen=True)
@@ -35,7 +34,7 @@ class Behaviour:
     https://github.com/NVIDIA/TransformerEngine/issues/2186"""
 
 
-def of(config: KernelConfig, machine: Machine) -> Behaviour:
+def of(config: KernelConfig, machine: ModelledMachine) -> Behaviour:
     # Two backward kernels for sm90 take exp(0 - lse) in the unused part of a tile, which overflows.
     # https://github.com/NVIDIA/cudnn-frontend/issues/160
     # https://github.com/NVIDIA/cudnn-frontend/issues/1072

@@ -11,7 +11,7 @@ from te_compat._src.testing.config import KernelConfig
 
 
 @dataclass(frozen=True)
-class KernelCall:
+class RecordedCall:
     """One pass of the fused attention kernel, on one device."""
 
     packed: bool
@@ -25,18 +25,18 @@ class KernelCall:
     """The batch, length, heads and head size on that device."""
 
 
-listeners: list[Callable[[KernelCall], None]] = []
+listeners: list[Callable[[RecordedCall], None]] = []
 """Each is called with every call, on the thread that ran the kernel. None may use JAX."""
 _is_kernel_in_use = False
 
 
-class KernelCalls(Sequence[KernelCall]):
+class RecordedCalls(Sequence[RecordedCall]):
     """The calls of a `kernel_calls` block, in the order in which they finished."""
 
     def __init__(self) -> None:
-        self._calls: list[KernelCall] = []
+        self._calls: list[RecordedCall] = []
 
-    def _current(self) -> list[KernelCall]:
+    def _current(self) -> list[RecordedCall]:
         if self._calls.append in listeners:  # The block is still open.
             wait()
         return self._calls
@@ -47,7 +47,7 @@ class KernelCalls(Sequence[KernelCall]):
     def __getitem__(self, index: Any) -> Any:
         return self._current()[index]
 
-    def __iter__(self) -> Iterator[KernelCall]:
+    def __iter__(self) -> Iterator[RecordedCall]:
         return iter(self._current().copy())
 
     def __eq__(self, other: object) -> bool:
@@ -58,7 +58,7 @@ class KernelCalls(Sequence[KernelCall]):
 
 
 @contextlib.contextmanager
-def kernel_calls() -> Iterator[KernelCalls]:
+def kernel_calls() -> Iterator[RecordedCalls]:
     """List each run of the modelled attention kernel in this process while the block is open.
 
     A call is listed when it runs, whenever it was compiled. One that is only traced or compiled,
@@ -73,7 +73,7 @@ def kernel_calls() -> Iterator[KernelCalls]:
         ``mask``, the names of TransformerEngine's ``QKVLayout`` and ``AttnMaskType``; and
         ``query_shape``, which is ``(batch, length, heads, head_dim)`` on that device.
     """
-    calls = KernelCalls()
+    calls = RecordedCalls()
     wait()
     listeners.append(calls._calls.append)
     try:
@@ -87,7 +87,7 @@ def kernel_calls() -> Iterator[KernelCalls]:
 
 def record(config: KernelConfig, *, backward: bool) -> None:
     shape = config.batch, config.q_length, config.heads, config.qk_dim
-    call = KernelCall(config.packed, backward, config.layout, config.mask, shape)
+    call = RecordedCall(config.packed, backward, config.layout, config.mask, shape)
     for listener in listeners.copy():
         listener(call)
 

@@ -1,13 +1,40 @@
-"""What the native library is told about an attention call, apart from the arrays themselves."""
+"""What the native library knows, apart from the arrays: its machine, and a call's options."""
 
 import os
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from te_compat._src.testing.hardware import Machine
+from packaging.version import Version
 
 Rule = tuple[bool, str]
 """Whether the call breaks the rule, and the rule in words."""
+
+
+@dataclass
+class ModelledMachine:
+    """What the modelled library reports. Tests may change it; JAX's caches must then be cleared."""
+
+    release: Version | None = None
+    cudnn: tuple[int, ...] = (9, 26, 0)
+    compute_capability: int = 90
+    is_rocm: bool = False
+
+    def become_gfx942(self) -> None:
+        """AMD's Python reports this cuDNN, so that no test of the version stands in its way."""
+        self.cudnn, self.compute_capability, self.is_rocm = (99, 0, 0), 94, True
+
+    def since(self, release: str) -> bool:
+        """Whether the modelled release is this one or a later one."""
+        assert self.release is not None, "loader.install sets the release"
+        return self.release >= Version(release)
+
+    def __str__(self) -> str:
+        if self.is_rocm:
+            return f"modelled TransformerEngine {self.release}, gfx942"
+        cudnn = ".".join(map(str, self.cudnn))
+        return (
+            f"modelled TransformerEngine {self.release}, cuDNN {cudnn}, sm{self.compute_capability}"
+        )
 
 
 class Choice(NamedTuple):
@@ -75,7 +102,7 @@ class KernelConfig:
         """How many documents the call has room for. An unpacked row holds one."""
         return self.batch * (self.max_segments if self.packed else 1)
 
-    def aligns_bottom_right(self, machine: Machine) -> bool:
+    def aligns_bottom_right(self, machine: ModelledMachine) -> bool:
         """The library turns a square bottom-right mask into a top-left one.
 
         Before 2.2 it does so even with padding, where the two differ. AMD's library never does.
@@ -85,7 +112,7 @@ class KernelConfig:
         is_square = self.q_length == self.kv_length
         return self.bottom_right and (not is_square or (self.padding and machine.since("2.2")))
 
-    def right_bound(self, machine: Machine) -> int:
+    def right_bound(self, machine: ModelledMachine) -> int:
         """How many later keys a query sees, or -1 for all.
 
         The window's right bound reaches cuDNN from 2.12, and then overrides a causal mask. On
@@ -97,14 +124,14 @@ class KernelConfig:
             return self.right
         return 0 if self.causal else -1
 
-    def has_stats_by_token(self, machine: Machine) -> bool:
+    def has_stats_by_token(self, machine: ModelledMachine) -> bool:
         """Whether the log-sum-exp is stored as [tokens, heads], not [slots, heads, length]."""
         gpu = machine.compute_capability
         if not (self.packed and machine.since("1.13") and machine.cudnn >= (9, 6)):
             return False
         return gpu >= 90 and not (gpu == 120 and machine.since("2.14"))
 
-    def has_bias_gradient(self, machine: Machine) -> bool:
+    def has_bias_gradient(self, machine: ModelledMachine) -> bool:
         """Whether the backward pass writes the gradient of the bias."""
         shape = self.bias_batch, self.bias_heads
         if machine.is_rocm:

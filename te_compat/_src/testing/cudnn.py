@@ -7,11 +7,10 @@ cudnn-frontend of its day, so some rules start at a release.
 
 from collections.abc import Iterator
 
-from te_compat._src.testing.config import KernelConfig, Rule, is_deterministic
-from te_compat._src.testing.hardware import Machine
+from te_compat._src.testing.config import KernelConfig, ModelledMachine, Rule, is_deterministic
 
 
-def forward_rules(config: KernelConfig, machine: Machine) -> Iterator[Rule]:
+def forward_rules(config: KernelConfig, machine: ModelledMachine) -> Iterator[Rule]:
     """The rules of the forward pass, which the backward pass shares."""
     gpu, version = machine.compute_capability, machine.cudnn
     has_extras = config.has_bias or config.dropout > 0
@@ -50,7 +49,7 @@ def forward_rules(config: KernelConfig, machine: Machine) -> Iterator[Rule]:
         yield machine.since("2.14") and config.has_sinks, "a single query takes no sinks"
 
 
-def backward_rules(config: KernelConfig, machine: Machine) -> Iterator[Rule]:
+def backward_rules(config: KernelConfig, machine: ModelledMachine) -> Iterator[Rule]:
     gpu, version = machine.compute_capability, machine.cudnn
     sizes = config.qk_dim, config.v_dim
     yield (
@@ -83,12 +82,12 @@ def backward_rules(config: KernelConfig, machine: Machine) -> Iterator[Rule]:
         yield is_deterministic(), "the packed backward pass on this GPU is never deterministic"
 
 
-def is_decoding(config: KernelConfig, machine: Machine) -> bool:
+def is_decoding(config: KernelConfig, machine: ModelledMachine) -> bool:
     """Whether cuDNN sees one query. With statistics by token it sees a padded token count."""
     return config.q_length == 1 and not config.has_stats_by_token(machine)
 
 
-def trains_heads_of_256_on_blackwell(config: KernelConfig, machine: Machine) -> bool:
+def trains_heads_of_256_on_blackwell(config: KernelConfig, machine: ModelledMachine) -> bool:
     return (
         machine.since("2.18")
         and machine.compute_capability // 10 == 10
@@ -102,17 +101,17 @@ def trains_heads_of_256_on_blackwell(config: KernelConfig, machine: Machine) -> 
 # Faults of cuDNN. Later releases of TransformerEngine refuse these calls; earlier ones run them.
 
 
-def is_faulty_release(machine: Machine) -> bool:
+def is_faulty_release(machine: ModelledMachine) -> bool:
     return machine.cudnn in ((9, 10, 0), (9, 10, 1))
 
 
-def has_faulty_window(config: KernelConfig, machine: Machine) -> bool:
+def has_faulty_window(config: KernelConfig, machine: ModelledMachine) -> bool:
     is_plain_causal = config.causal and not config.padding
     is_long_window = config.left >= 0 and config.kv_length > 1024
     return machine.cudnn == (9, 14, 0) and is_long_window and not is_plain_causal
 
 
-def has_faulty_head_sizes(config: KernelConfig, machine: Machine) -> bool:
+def has_faulty_head_sizes(config: KernelConfig, machine: ModelledMachine) -> bool:
     """This one affects only the backward pass."""
     sizes = config.qk_dim, config.v_dim
     is_affected = min(sizes) >= 128 and config.qk_dim != config.v_dim and sizes != (192, 128)

@@ -8,8 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from te_compat._src.testing import cudnn, gate
-from te_compat._src.testing.config import KernelConfig, Rule
-from te_compat._src.testing.hardware import Machine
+from te_compat._src.testing.config import KernelConfig, ModelledMachine, Rule
 from te_compat.errors import TECompatError
 
 
@@ -18,7 +17,7 @@ class KernelFault(TECompatError):
 
 
 def check(
-    config: KernelConfig, machine: Machine, buffers: Mapping[str, Any], *, backward: bool
+    config: KernelConfig, machine: ModelledMachine, buffers: Mapping[str, Any], *, backward: bool
 ) -> None:
     """Raise `KernelFault` for a faulty call. `buffers` has the shape and dtype of each buffer."""
     backend = gate.choose(config, machine).backend
@@ -32,7 +31,7 @@ def check(
             raise KernelFault(f"On a GPU this call can go wrong ({machine}): {fault}.")
 
 
-def _library_faults(config: KernelConfig, machine: Machine, backend: str) -> Iterator[Rule]:
+def _library_faults(config: KernelConfig, machine: ModelledMachine, backend: str) -> Iterator[Rule]:
     yield (
         cudnn.is_faulty_release(machine) and backend == gate.GENERAL,
         "attention is faulty in cuDNN 9.10.0 and 9.10.1. Use cuDNN 9.10.2 or later",
@@ -74,7 +73,7 @@ def _library_faults(config: KernelConfig, machine: Machine, backend: str) -> Ite
     )
 
 
-def _backward_faults(config: KernelConfig, machine: Machine) -> Iterator[Rule]:
+def _backward_faults(config: KernelConfig, machine: ModelledMachine) -> Iterator[Rule]:
     # cudnn-frontend adds a padding mask of its own here. Its lengths lie in host memory, which has
     # been freed when a CUDA graph replays the call.
     # https://github.com/NVIDIA/TransformerEngine/pull/2344
@@ -132,7 +131,7 @@ def _backward_faults(config: KernelConfig, machine: Machine) -> Iterator[Rule]:
 
 
 def _buffer_faults(
-    config: KernelConfig, machine: Machine, buffers: Mapping[str, Any], backend: str
+    config: KernelConfig, machine: ModelledMachine, buffers: Mapping[str, Any], backend: str
 ) -> Iterator[Rule]:
     """The library takes bare pointers, and trusts that each buffer has the size that it expects."""
     expected = {name: ("uint32", size) for name, size in (("seed", 2), ("rng_state", 4))}

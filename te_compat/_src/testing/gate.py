@@ -8,13 +8,18 @@ function has rules of its own. From 2.20 it asks cuDNN, whose rules are in `cudn
 from collections.abc import Iterator
 
 from te_compat._src.testing import cudnn, rocm
-from te_compat._src.testing.config import Choice, KernelConfig, Rule, is_deterministic
-from te_compat._src.testing.hardware import Machine
+from te_compat._src.testing.config import (
+    Choice,
+    KernelConfig,
+    ModelledMachine,
+    Rule,
+    is_deterministic,
+)
 
 GENERAL, SHORT, NONE = "F16_arbitrary_seqlen", "F16_max512_seqlen", "No_Backend"
 
 
-def choose(config: KernelConfig, machine: Machine) -> Choice:
+def choose(config: KernelConfig, machine: ModelledMachine) -> Choice:
     if machine.is_rocm:
         return rocm.choose(config, machine)
     reason = next((reason for refuses, reason in _rules(config, machine) if refuses), None)
@@ -23,7 +28,7 @@ def choose(config: KernelConfig, machine: Machine) -> Choice:
     return Choice(SHORT) if _has_short_kernel(config, machine) else Choice(NONE, reason)
 
 
-def _rules(config: KernelConfig, machine: Machine) -> Iterator[Rule]:
+def _rules(config: KernelConfig, machine: ModelledMachine) -> Iterator[Rule]:
     gpu, version = machine.compute_capability, machine.cudnn
     yield config.dtype not in ("float16", "bfloat16"), "the dtype must be float16 or bfloat16"
     yield gpu < 80, "fused attention needs sm80 or later"
@@ -76,7 +81,7 @@ def _rules(config: KernelConfig, machine: Machine) -> Iterator[Rule]:
         )
 
 
-def _fits_head_sizes(config: KernelConfig, machine: Machine) -> bool:
+def _fits_head_sizes(config: KernelConfig, machine: ModelledMachine) -> bool:
     gpu, version = machine.compute_capability, machine.cudnn
     sizes = config.qk_dim, config.v_dim
     if any(size % 8 for size in sizes):
@@ -97,7 +102,7 @@ def _fits_head_sizes(config: KernelConfig, machine: Machine) -> bool:
     return cudnn.trains_heads_of_256_on_blackwell(config, machine)
 
 
-def _fits_mask(config: KernelConfig, machine: Machine) -> bool:
+def _fits_mask(config: KernelConfig, machine: ModelledMachine) -> bool:
     if not config.bottom_right:
         return True
     is_plain = not (config.has_bias or config.dropout)
@@ -110,7 +115,7 @@ def _fits_mask(config: KernelConfig, machine: Machine) -> bool:
     return machine.cudnn >= (9, 3) and is_plain and has_enough_keys and is_tiled
 
 
-def _fits_window(config: KernelConfig, machine: Machine) -> bool:
+def _fits_window(config: KernelConfig, machine: ModelledMachine) -> bool:
     if config.left == -1 and config.right in (-1, 0):
         # From 2.12, even a call without a window meets the rules for one on cuDNN 9.2 to 9.5.
         is_exempt = not (machine.since("2.12") and (9, 2) <= machine.cudnn < (9, 6))
@@ -134,7 +139,7 @@ def _fits_window(config: KernelConfig, machine: Machine) -> bool:
     return first_release is not None and machine.since(first_release)
 
 
-def _has_short_kernel(config: KernelConfig, machine: Machine) -> bool:
+def _has_short_kernel(config: KernelConfig, machine: ModelledMachine) -> bool:
     """Up to 2.15 an older kernel takes some short calls that the general one refuses."""
     lengths = config.q_length, config.kv_length
     return (

@@ -22,8 +22,7 @@ from jaxlib.mlir.dialects import stablehlo
 
 from te_compat._src.te.trials import thread
 from te_compat._src.testing import behaviour, calls, faults, ffi, passes
-from te_compat._src.testing.config import KernelConfig, name_of
-from te_compat._src.testing.hardware import Machine
+from te_compat._src.testing.config import KernelConfig, ModelledMachine, name_of
 
 _FORWARD, _BACKWARD = "te_fused_attn_forward_modelled", "te_fused_attn_backward_modelled"
 
@@ -32,7 +31,7 @@ _FORWARD, _BACKWARD = "te_fused_attn_forward_modelled", "te_fused_attn_backward_
 _counts: Mapping[tuple[int, int], Iterator[int]] = collections.defaultdict(itertools.count)
 
 
-def register(module: Any, machine: Machine) -> None:
+def register(module: Any, machine: ModelledMachine) -> None:
     """Give the primitives of ``cpp_extensions.attention`` a lowering for the CPU."""
     for owner, target in (
         (module.FusedAttnFwdPrimitive, _FORWARD),
@@ -45,7 +44,12 @@ def register(module: Any, machine: Machine) -> None:
 
 
 def _lower(
-    target: str, names: list[str], machine: Machine, context: Any, *values: Any, **parameters: Any
+    target: str,
+    names: list[str],
+    machine: ModelledMachine,
+    context: Any,
+    *values: Any,
+    **parameters: Any,
 ) -> Any:
     backward = target == _BACKWARD
     # The kernel never reads the segment ids and positions, which come last.

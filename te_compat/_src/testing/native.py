@@ -6,12 +6,10 @@ import types
 from typing import Any, NoReturn
 
 from te_compat._src.testing import cudnn, gate, queries, rocm
-from te_compat._src.testing.hardware import Machine
+from te_compat._src.testing.config import ModelledMachine
 from te_compat.errors import UnsupportedError
 
-__all__ = ["Machine", "machine", "module", "not_modelled", "use_rocm_backends"]
-
-machine = Machine()
+machine = ModelledMachine()
 
 
 def not_modelled(name: str) -> UnsupportedError:

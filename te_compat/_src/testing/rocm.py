@@ -9,13 +9,18 @@ import math
 import os
 from collections.abc import Iterator
 
-from te_compat._src.testing.config import Choice, KernelConfig, Rule, is_deterministic
-from te_compat._src.testing.hardware import Machine
+from te_compat._src.testing.config import (
+    Choice,
+    KernelConfig,
+    ModelledMachine,
+    Rule,
+    is_deterministic,
+)
 
 CK, AOTRITON, NONE = "CK", "AOTriton", "No_Backend"
 
 
-def choose(config: KernelConfig, machine: Machine) -> Choice:
+def choose(config: KernelConfig, machine: ModelledMachine) -> Choice:
     """Raises where AMD's gate does."""
     if config.return_max_logit:
         return Choice(NONE, "no kernel gives the largest logit")
@@ -37,7 +42,7 @@ def _check_window(config: KernelConfig) -> None:
         raise RuntimeError(f"AMD's gate takes no window {config.left, config.right} with this mask")
 
 
-def _switches(backend: str, machine: Machine) -> Iterator[Rule]:
+def _switches(backend: str, machine: ModelledMachine) -> Iterator[Rule]:
     for name in *["NVTE_FUSED_ATTN"] * machine.since("1.12"), f"NVTE_FUSED_ATTN_{backend.upper()}":
         yield os.getenv(name) == "0", f"{name} is 0"
 
@@ -47,7 +52,7 @@ def _shared_rules(config: KernelConfig) -> Iterator[Rule]:
     yield config.heads % config.kv_heads > 0, "the key heads must divide the query heads"
 
 
-def _ck_rules(config: KernelConfig, machine: Machine) -> Iterator[Rule]:
+def _ck_rules(config: KernelConfig, machine: ModelledMachine) -> Iterator[Rule]:
     if not machine.since("1.12"):
         yield from _plain_rules(config)
         return
@@ -57,7 +62,7 @@ def _ck_rules(config: KernelConfig, machine: Machine) -> Iterator[Rule]:
     yield config.has_bias and config.padding, "bias with padding"
 
 
-def _aotriton_rules(config: KernelConfig, machine: Machine) -> Iterator[Rule]:
+def _aotriton_rules(config: KernelConfig, machine: ModelledMachine) -> Iterator[Rule]:
     yield config.heads != config.kv_heads, "there must be as many key heads as query heads"
     yield from _plain_rules(config)
 
