@@ -19,7 +19,7 @@ class FeatureSupport(TypedDict):
     """What te_compat builds the feature from, if the kernel does not take the call as it is."""
 
 
-class Fault(TypedDict):
+class ReportedFault(TypedDict):
     summary: str
     handling: str
     suggestion: str
@@ -64,7 +64,7 @@ class Findings(TypedDict):
     cudnn: str | None
     libraries: list[str]
     features: list[FeatureSupport]
-    known_faults: list[Fault]
+    known_faults: list[ReportedFault]
     run: RunResult | None
     trials: list[Trial]
     problems: list[Problem]
