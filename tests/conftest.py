@@ -70,16 +70,6 @@ def pytest_addoption(parser):
     parser.addoption("--results", type=Path, help="write this run's support record to a JSON file")
     parser.addoption("--commit", help="for a record of the real kernel, outside a git checkout")
     parser.addoption(
-        "--represented-by",
-        metavar="RELEASE",
-        help="for the support record of a partial run: the release that runs the whole suite",
-    )
-    parser.addoption(
-        "--unpinned-jax",
-        action="store_true",
-        help='record JAX\'s version as "unpinned", so that a new JAX does not outdate the record',
-    )
-    parser.addoption(
         "--strict-jax",
         action="store_true",
         help="make JAX refuse implicit promotion of ranks and dtypes",

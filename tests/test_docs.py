@@ -20,9 +20,7 @@ FENCED = re.compile(r"(?ms)^( *)```(\w*)\n(.*?)^\1```$")
 # The blocks that cannot run: a page, a pattern that picks them out, and the reason.
 NOT_RUN = [
     ("docs/api.md", r"\A(def |class )?[\w.]+\(", "a signature is not a program"),
-    ("docs/audit.md", r"# te-compat: ignore", "these lines are wrong on purpose"),
     ("docs/testing.md", r"import nox", "a noxfile needs nox; `nox -s package` runs one like it"),
-    ("docs/testing.md", r"train_step", "the step is the reader's own"),
 ]
 
 

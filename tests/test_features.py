@@ -1,6 +1,6 @@
 """Each feature of `fused_attention`, forward and backward, on seeded random packings.
 
-These tests are the columns of the support table.
+`matrix/features.py` names these cases, for the support page.
 """
 
 from typing import NamedTuple

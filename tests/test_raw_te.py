@@ -115,7 +115,7 @@ def test_the_raw_sink_gradient_is_short_by_the_factor_exp_of_the_sink():
 @needs.descriptor
 def test_the_modelled_kernel_agrees_with_the_real_one_when_wrong_too(record_property):
     """The model goes first, and spans that it rejects never reach the GPU."""
-    machine = native.Machine(current.release, current.cudnn)
+    machine = native.ModelledMachine(current.release, current.cudnn)
     kernel.register(raw_te.module("cpp_extensions.attention"), machine)
     backward = checks.has_backward("te")
     modelled, real = on(jax.devices("cpu")[0], backward), on(jax.devices()[0], backward)

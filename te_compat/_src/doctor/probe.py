@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Literal
 
 from te_compat import UnsupportedError, detect
 from te_compat._src.doctor import libraries
-from te_compat._src.doctor.findings import Fault, FeatureSupport, Gpu, RunResult, Trial
+from te_compat._src.doctor.findings import FeatureSupport, Gpu, ReportedFault, RunResult, Trial
 
 if TYPE_CHECKING:
     from te_compat._src.doctor.features import Feature
@@ -62,7 +62,7 @@ class Observations:
     jax: str | None = None
     gpus: list[Gpu] | None = None
     features: list[FeatureSupport] = field(default_factory=list)
-    known_faults: list[Fault] = field(default_factory=list)
+    known_faults: list[ReportedFault] = field(default_factory=list)
     run: RunResult | None = None
     trials: list[Trial] = field(default_factory=list)
     libraries: list[str] = field(default_factory=list)
@@ -140,7 +140,9 @@ def _look_up(observed: Observations) -> None:
     from te_compat._src.te import known_faults
 
     observed.known_faults = [
-        Fault(summary=x.summary, handling=x.handling, suggestion=x.suggestion, link=x.link or None)
+        ReportedFault(
+            summary=x.summary, handling=x.handling, suggestion=x.suggestion, link=x.link or None
+        )
         for x in known_faults.in_this_installation()
     ]
 
