@@ -10,6 +10,7 @@ import numpy as np
 
 from te_compat import TECompatError, check_segments, detect
 from te_compat._src import self_check
+from te_compat._src.implementations import IMPLEMENTATIONS
 
 _BATCH, _LENGTH, _HEADS, _HEAD_SIZE = 4, 1024, 4, 64
 
@@ -32,7 +33,7 @@ def _pack() -> tuple[np.ndarray, np.ndarray]:
 
 def _main() -> int:
     parser = argparse.ArgumentParser(prog="python -m te_compat.demo", description=__doc__)
-    parser.add_argument("--implementation", choices=("te", "xla"), help="default: te on a GPU")
+    parser.add_argument("--implementation", choices=IMPLEMENTATIONS, help="default: te on a GPU")
     implementation = parser.parse_args().implementation
 
     tokens, ids = _pack()

@@ -1,24 +1,104 @@
 """`fused_attention`: read the arguments and run them."""
 
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, overload
 
+import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from te_compat._src.arguments.read import read_arguments
 from te_compat._src.context_parallel.settings import ContextParallel
 from te_compat._src.dispatch.running import attend
+from te_compat._src.implementations import Names
 from te_compat._src.jax_ext.flags import standard_flags
+from te_compat._src.segments.types import SegmentsLike
 
-_Implementation = Literal["te", "xla"]
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 
+class Keywords(TypedDict, total=False):
+    """The keywords of `fused_attention` that leave the type of its result alone."""
+
+    max_segments_per_seq: int | None
+    pad_id: int | None
+    is_causal: bool
+    causal_alignment: Literal["top_left", "bottom_right"] | None
+    local_window_size: int | tuple[int | None, int | None] | None
+    scale: ArrayLike | None
+    bias: ArrayLike | None
+    mask: ArrayLike | None
+    query_seq_lengths: ArrayLike | None
+    key_value_seq_lengths: ArrayLike | None
+    logits_soft_cap: float | None
+    sinks: ArrayLike | None
+    dropout_rate: float
+    dropout_key: ArrayLike | None
+    context_parallel: ContextParallel | None
+    implementation: Names | None
+
+
+@overload
+def fused_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    segments: SegmentsLike | None = None,
+    *,
+    return_residual: Literal[False] = False,
+    return_max_logit: Literal[False] = False,
+    **keywords: "Unpack[Keywords]",
+) -> jax.Array: ...
+@overload
+def fused_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    segments: SegmentsLike | None = None,
+    *,
+    return_residual: Literal[True],
+    return_max_logit: Literal[False] = False,
+    **keywords: "Unpack[Keywords]",
+) -> tuple[jax.Array, jax.Array]: ...
+@overload
+def fused_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    segments: SegmentsLike | None = None,
+    *,
+    return_residual: Literal[False] = False,
+    return_max_logit: Literal[True],
+    **keywords: "Unpack[Keywords]",
+) -> tuple[jax.Array, jax.Array]: ...
+@overload
+def fused_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    segments: SegmentsLike | None = None,
+    *,
+    return_residual: Literal[True],
+    return_max_logit: Literal[True],
+    **keywords: "Unpack[Keywords]",
+) -> tuple[jax.Array, jax.Array, jax.Array]: ...
+@overload
+def fused_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    segments: SegmentsLike | None = None,
+    *,
+    return_residual: bool = False,
+    return_max_logit: bool = False,
+    **keywords: "Unpack[Keywords]",
+) -> jax.Array | tuple[jax.Array, ...]: ...
 @standard_flags()
 def fused_attention(
     query: ArrayLike,
     key: ArrayLike,
     value: ArrayLike,
-    segments: Any = None,
+    segments: SegmentsLike | None = None,
     *,
     max_segments_per_seq: int | None = None,
     pad_id: int | None = None,
@@ -37,13 +117,14 @@ def fused_attention(
     context_parallel: ContextParallel | None = None,
     return_residual: bool = False,
     return_max_logit: bool = False,
-    implementation: _Implementation | tuple[_Implementation, ...] | None = None,
-) -> Any:
+    implementation: Names | None = None,
+) -> jax.Array | tuple[jax.Array, ...]:
     """Attention within each document of a packed batch.
 
     A query sees a key if the segments, the lengths, the mask, causality and the window all allow
     it. Output and gradients are exactly zero at padding, and for a query that sees no key. Any
-    sharding of any operand gives the same result: batch and heads follow `query`.
+    sharding of any operand gives the same result: batch and heads follow `query`. Where
+    ``jax.nn.dot_product_attention`` has an argument of the same name, the meaning is the same.
 
     Args:
         query: ``[batch, q_length, heads, head_dim]``. All three may leave out the batch.
@@ -62,7 +143,7 @@ def fused_attention(
             is ``"top_left"``, but one query over several keys must say which it means.
         local_window_size: ``(left, right)``, or one integer for both: a query sees so many keys
             on each side of its diagonal, so ``(w, 0)`` sees ``w + 1``. A side may be None.
-        scale: Multiplies the logits. The default is ``1 / sqrt(head_dim)``.
+        scale: Multiplies the logits, and may be traced. The default is ``1 / sqrt(head_dim)``.
         bias: Added to the scaled logits; broadcasts to ``[batch, heads, q_length, kv_length]``.
         mask: Bools that broadcast like `bias`. True keeps.
         query_seq_lengths: ``[batch]``. The queries from this index on are padding.
@@ -77,6 +158,7 @@ def fused_attention(
         return_residual: Also return the log-sum-exp of each query's logits and sink, as
             ``float32[batch, q_length, heads]``. It is ``-inf`` for a query that sees no key.
         return_max_logit: Also return the largest visible logit with its bias, ``float32[heads]``.
+            It has no gradient.
         implementation: ``"te"`` runs TransformerEngine's fused kernel or raises. ``"xla"`` is
             plain JAX. ``("te", "xla")`` takes the first that can serve both passes. None is
             ``TE_COMPAT_IMPLEMENTATION`` if that is set, else ``"xla"`` without a GPU. On a GPU or
@@ -86,7 +168,7 @@ def fused_attention(
     Returns:
         ``[batch, q_length, heads, value_dim]`` in the dtype of `query`. If the ids are traced, a
         bad row has NaN at every real token, and other rows are unaffected. If extra results are
-        asked for, a tuple of the output and those. The largest logit has no gradient.
+        asked for, a tuple: the output, then the log-sum-exp, then the largest logit.
 
     Raises:
         SegmentError: The ids are concrete and a row is bad.

@@ -19,6 +19,7 @@ from te_compat._src.segments import debugging, tags
 from te_compat._src.segments.arrays import Array, is_traced
 from te_compat._src.segments.ids import read_sides
 from te_compat._src.segments.numbering import Numbering, renumber
+from te_compat._src.segments.types import IdsLike
 from te_compat._src.te import bindings
 from te_compat.errors import ArgumentError
 
@@ -36,14 +37,14 @@ class _Descriptor(NamedTuple):
 
 @standard_flags()
 def segment_descriptor(
-    segment_ids: Any,
-    segment_pos: Any = None,
+    segment_ids: IdsLike,
+    segment_pos: IdsLike | None = None,
     *,
     max_segments_per_seq: int | None = None,
     pad_id: int | None = None,
     layout: Literal["thd", "bshd"] = "thd",
     context_parallel: ContextParallel | None = None,
-) -> Any:
+) -> Any:  # Only this fits where TE's own annotations ask for its class.
     """``SequenceDescriptor.from_segment_ids_and_pos`` with one signature on every release.
 
     Documents are renumbered 1, 2, 3 along each row with 0 at padding, the only numbering that

@@ -15,6 +15,8 @@ from te_compat._src.xla import attention as xla
 from te_compat.errors import ArgumentError
 
 Name = Literal["te", "xla"]
+Names = Name | tuple[Name, ...]
+"""One implementation, or several in order of preference."""
 
 
 class Implementation(NamedTuple):

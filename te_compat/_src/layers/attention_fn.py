@@ -3,22 +3,31 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, ParamSpec
+from typing import TYPE_CHECKING, Any, ParamSpec
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike, DTypeLike
 
-from te_compat._src.attention import fused_attention
+from te_compat._src.attention import Keywords, fused_attention
 from te_compat._src.jax_ext.flags import standard_flags
 from te_compat._src.layers import flax_masks
 from te_compat._src.segments.arrays import as_array
 from te_compat._src.segments.sources import is_descriptor
+from te_compat._src.segments.types import SegmentsLike
 from te_compat.errors import ArgumentError, UnsupportedError
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 _Arguments = ParamSpec("_Arguments")
 
 
-def make_attention_fn(**options: Any) -> Callable[..., jax.Array]:
+class _BoundKeywords(Keywords, total=False):
+    segments: SegmentsLike | None
+
+
+def make_attention_fn(**options: "Unpack[_BoundKeywords]") -> Callable[..., jax.Array]:
     """`attention_fn` with these options of `fused_attention`, which no layer can override.
 
     A layer that is called with ``is_causal=True`` is causal, whatever is bound here.
@@ -27,7 +36,8 @@ def make_attention_fn(**options: Any) -> Callable[..., jax.Array]:
     @functools.wraps(_attention_fn)  # linen passes only the arguments that the signature names.
     def bound(*arrays: Any, **from_layer: Any) -> jax.Array:
         is_causal = from_layer.get("is_causal", False) or options.get("is_causal", False)
-        return _attention_fn(*arrays, **from_layer | options | {"is_causal": is_causal})
+        keywords: dict[str, Any] = {**from_layer, **options, "is_causal": is_causal}
+        return _attention_fn(*arrays, **keywords)
 
     return bound
 
@@ -59,24 +69,24 @@ def _guarding_is_causal(
 
 
 def _attention_fn(
-    query: Any,
-    key: Any,
-    value: Any,
-    bias: Any = None,
-    mask: Any = None,
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    bias: ArrayLike | None = None,
+    mask: SegmentsLike | None = None,
     broadcast_dropout: bool = True,
-    dropout_rng: Any = None,
+    dropout_rng: ArrayLike | None = None,
     dropout_rate: float = 0.0,
     deterministic: bool = False,
-    dtype: Any = None,
-    precision: Any = None,
+    dtype: DTypeLike | None = None,
+    precision: jax.lax.PrecisionLike = None,
     module: Any = None,
     force_fp32_for_softmax: bool = False,
     qk_attn_weights_einsum: Any = None,
     attn_weights_value_einsum: Any = None,
     *,
     is_causal: bool = False,
-    segments: Any = None,
+    segments: SegmentsLike | None = None,
     **options: Any,
 ) -> jax.Array:
     """For ``attention_fn=`` of ``MultiHeadDotProductAttention`` and ``nnx.MultiHeadAttention``.

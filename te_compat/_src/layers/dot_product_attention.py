@@ -7,15 +7,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike, DTypeLike
 
 from te_compat._src import scalars
 from te_compat._src.arguments.read import Arguments, read_arguments
 from te_compat._src.call import Results
 from te_compat._src.context_parallel.settings import ContextParallel, read_context_parallel
 from te_compat._src.dispatch.running import attend
+from te_compat._src.implementations import Names
 from te_compat._src.jax_ext.flags import standard_flags
 from te_compat._src.layers import te_fields
 from te_compat._src.layers.dense_masks import attend_masked
+from te_compat._src.segments.types import SegmentsLike
 from te_compat.errors import ArgumentError, UnsupportedError
 
 try:
@@ -69,7 +72,7 @@ class DotProductAttention(nn.Module):
     attention_dropout: float = 0.0
     attn_mask_type: str = "causal"
     attn_bias_type: str | None = None
-    dtype: Any = None
+    dtype: DTypeLike | None = None
     dropout_rng_name: str = "dropout"
     float32_logits: bool = False
     qkv_layout: str = "bshd_bshd_bshd"
@@ -86,19 +89,19 @@ class DotProductAttention(nn.Module):
     score_mod_bprop: Callable[..., Any] | None = None
     return_max_logit: bool = False
     context_parallel: ContextParallel | None = None
-    implementation: str | tuple[str, ...] | None = None
+    implementation: Names | None = None
 
     @nn.compact
     def __call__(
         self,
-        query: Any,
-        key: Any = None,
-        value: Any = None,
-        sequence_descriptor: Any = None,
-        bias: Any = None,
+        query: ArrayLike,
+        key: ArrayLike | None = None,
+        value: ArrayLike | None = None,
+        sequence_descriptor: SegmentsLike | None = None,
+        bias: ArrayLike | None = None,
         *,
         deterministic: bool = False,
-        mask: Any = None,
+        mask: SegmentsLike | None = None,
         score_mod_tensors: Any = None,
         score_mod_bprop_tensors: Any = None,
     ) -> Any:

@@ -1,7 +1,6 @@
 """`check_segments`: the bad-row rules for data loaders, in NumPy alone."""
 
 import warnings
-from typing import Any
 
 import numpy as np
 
@@ -12,11 +11,12 @@ from te_compat._src.segments.bad_rows import find_bad_rows
 from te_compat._src.segments.ids import classify, read_sides
 from te_compat._src.segments.matching import match
 from te_compat._src.segments.runs import find_runs
+from te_compat._src.segments.types import IdsLike
 from te_compat.errors import ArgumentTypeError
 
 
 def check_segments(
-    segment_ids: Any, *, max_segments_per_seq: int | None = None, pad_id: int | None = None
+    segment_ids: IdsLike, *, max_segments_per_seq: int | None = None, pad_id: int | None = None
 ) -> int:
     """Check a batch of segment ids on the host, without importing JAX.
 

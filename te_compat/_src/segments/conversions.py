@@ -1,9 +1,10 @@
 """`to_segment_ids`: ids from the other ways in which data loaders describe packing."""
 
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
 from te_compat._src import scalars
 from te_compat._src.segments.arrays import (
@@ -23,16 +24,43 @@ from te_compat._src.segments.bad_rows import RowFault, find_bad_rows
 from te_compat._src.segments.lengths import as_int32
 from te_compat.errors import ArgumentError
 
+if TYPE_CHECKING:
+    import jax
 
+
+@overload
 def to_segment_ids(
-    *, positions: Any = None, lengths: Any = None, cu_seqlens: Any = None, length: int | None = None
-) -> Any:
+    *,
+    positions: "jax.Array | None" = None,
+    lengths: "jax.Array | None" = None,
+    cu_seqlens: "jax.Array | None" = None,
+    length: int | None = None,
+) -> "jax.Array": ...
+@overload
+def to_segment_ids(
+    *,
+    positions: ArrayLike | None = None,
+    lengths: ArrayLike | None = None,
+    cu_seqlens: ArrayLike | None = None,
+    length: int | None = None,
+) -> NDArray[np.int32]: ...
+def to_segment_ids(
+    *,
+    positions: ArrayLike | None = None,
+    lengths: ArrayLike | None = None,
+    cu_seqlens: ArrayLike | None = None,
+    length: int | None = None,
+) -> Array:
     """Segment ids from exactly one of `positions`, `lengths` and `cu_seqlens`.
+
+    With ``length=6``, the positions ``0 1 2 0 1 -1``, the lengths ``3 2 0`` and the cu_seqlens
+    ``0 3 5`` all give ``1 1 1 2 2 0``. If the result has left padding and several documents, pass
+    it on with ``pad_id=0``.
 
     Args:
         positions: ``[batch, length]``. They go up by one along a document, and return to the row's
             lowest position where the next starts. A row's first document may start anywhere.
-            Negative positions are padding.
+            Negative positions are padding; padding at position 0 becomes documents of one token.
         lengths: ``[batch, documents]``. A length of 0 or less is an unused slot.
         cu_seqlens: ``[documents + 1]`` for one row, or ``[batch, documents + 1]``: 0, and then
             where each document ends. Fill a row up with its last value, 0 or -1.
