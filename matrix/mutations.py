@@ -24,11 +24,11 @@ class Mutation(NamedTuple):
 # fmt: off
 MUTATIONS = (
     Mutation("documents are runs", "segments/numbering.py",
-             "[side.number for side in runs], [side.count", "[side.ids.values for side in runs], [side.count", "2.13.0", "te_reads_it_right"),
+             "[side.number for side in runs], [side.documents", "[side.ids.values for side in runs], [side.documents", "2.13.0", "te_reads_it_right"),
     Mutation("negative ids are padding", "segments/ids.py",
              "padding = negative | (values", "padding = (values", "2.13.0", "padded-with"),
     Mutation("reordered rows keep their ids", "segments/numbering.py",
-             "(side.count == ids) | in_order(side, at)", "side.count >= 0", "2.13.0", "test_descriptor and striped"),
+             "(side.documents == ids) | in_order(side, at)", "side.documents >= 0", "2.13.0", "test_descriptor and striped"),
     Mutation("the flags of 2.12", "te/bindings.py",
              "        is_thd=packed,\n", "", "2.12.0", "own_class"),
     Mutation("positions are always passed", "te/bindings.py",

@@ -105,7 +105,7 @@ class Mask:
         starts = spans.q_start
         slot = cummax(put(sizes.q_length, starts, columns(starts), where=spans.q_length > 0))
         own = Spans._make(take(field, slot) for field in spans)
-        position, first = columns(slot) - own.q_start, own.kv_start
+        position, first = columns(slot) - own.q_start, jnp.asarray(own.kv_start)
         diagonal = first + position + (own.kv_length - own.q_length if band.bottom_right else 0)
         stop = jnp.where((position >= 0) & (position < own.q_length), first + own.kv_length, 0)
         return KeyRanges(

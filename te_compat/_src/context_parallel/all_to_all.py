@@ -19,7 +19,7 @@ from te_compat._src.context_parallel.settings import ContextParallel, order_of
 from te_compat._src.jax_ext import meshes
 from te_compat._src.mask import Mask
 from te_compat._src.plan import Attend
-from te_compat._src.segments.arrays import Array, is_traced, namespace
+from te_compat._src.segments.arrays import Same, is_traced, namespace
 
 _MOST_SPARE_HEADS = 1 / 3
 """Up to this share, heads of zeros cost less than a ring does."""
@@ -102,7 +102,7 @@ class Exchange:
         lse = None if results.lse is None else by_token(results.lse[..., None])[..., 0]
         return Results(by_token(results.output), lse, max_logit)
 
-    def _split_heads(self, array: Array, axis: int, kv_heads: int) -> Array:
+    def _split_heads(self, array: Same, axis: int, kv_heads: int) -> Same:
         """From query heads to ``[key heads of a rank, ranks, query heads of a key head]``.
 
         The ranks take turns, so that heads which are sharded as well stay on their devices.
@@ -179,7 +179,7 @@ def _head_shards(query: Any, context_axis: str) -> int:
     return others // math.gcd(others, len(query))
 
 
-def _padded(array: Array, axis: int, size: int) -> Array:
+def _padded(array: Same, axis: int, size: int) -> Same:
     spare = size - array.shape[axis]
     return namespace(array).pad(array, [(0, spare * (at == axis)) for at in range(array.ndim)])
 

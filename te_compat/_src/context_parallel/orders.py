@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from te_compat._src.segments.arrays import Array, namespace
+from te_compat._src.segments.arrays import Array, Same, namespace
 from te_compat._src.segments.sources import Segments, Source
 from te_compat.errors import ArgumentError
 
@@ -51,9 +51,10 @@ class Order(NamedTuple):
         if self.kind == "striped":
             return (position - rank + self.ranks - 1) // self.ranks
         xp, size = namespace(rank, position), self.chunk_size(length)
-        return sum(xp.clip(position - start, 0, size) for start in self.chunk_starts(rank, length))
+        held = [xp.clip(position - start, 0, size) for start in self.chunk_starts(rank, length)]
+        return sum(held[1:], held[0])
 
-    def position(self, token: Array, length: int) -> Array:
+    def position(self, token: Same, length: int) -> Same:
         """Where in the original row the reordered tokens with these indices stand."""
         if self.kind == "contiguous":
             return token
@@ -64,10 +65,10 @@ class Order(NamedTuple):
         early, late = self.chunk_starts(chunk // 2, length)
         return namespace(token).where(chunk % 2, late, early) + offset
 
-    def reorder(self, array: Array, axis: int = 1) -> Array:
+    def reorder(self, array: Same, axis: int = 1) -> Same:
         return self._permute(array, axis, inverse=False)
 
-    def restore(self, array: Array, axis: int = 1) -> Array:
+    def restore(self, array: Same, axis: int = 1) -> Same:
         return self._permute(array, axis, inverse=True)
 
     def reorder_sides(self, sides: Sequence[Array]) -> list[Array]:
@@ -90,14 +91,14 @@ class Order(NamedTuple):
         sides, positions = tuple(self.restore_sides(source.sides)), self.restore(source.positions)
         return source._replace(sides=sides, positions=positions, is_restored=True)
 
-    def restore_logits(self, array: Array | None) -> Array | None:
+    def restore_logits(self, array: Same | None) -> Same | None:
         """Restore both token axes of a bias or a mask, as far as they are dealt out."""
         for axis in 2, 3:
             if array is not None and self.fits(array.shape[axis]):
                 array = self.restore(array, axis)
         return array
 
-    def _permute(self, array: Array, axis: int, inverse: bool) -> Array:
+    def _permute(self, array: Same, axis: int, inverse: bool) -> Same:
         shape, size = array.shape, self.chunk_size(array.shape[axis])
         if self.kind == "contiguous":
             return array

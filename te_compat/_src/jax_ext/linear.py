@@ -33,7 +33,7 @@ def with_transpose(function: Move, transpose: Move) -> Move:
     return moved
 
 
-def overwritten(array: jax.Array, where: jax.Array, value: float) -> jax.Array:
+def overwritten(array: jax.Array, where: jax.typing.ArrayLike, value: float) -> jax.Array:
     """`array` with `value` at these entries, which must have no effect on any gradient.
 
     The gradient then passes through as it is, which spares a second pass over the array.

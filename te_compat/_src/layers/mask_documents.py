@@ -55,8 +55,10 @@ def documents(
 
     same = (q_ids[..., None] == kv_ids[:, None]) & (q_ids[..., None] > 0)
     differs = meant != (same & _holds(of_document, inside))
-    scattered = (kv.count != q.count) | ((kv_ids > 0) & (kv_ids < cummax(kv_ids))).any(axis=1)
-    bad = differs.any(axis=(1, 2)) | scattered | (q.count > (limit or q_ids.shape[1]))
+    scattered = (kv.documents != q.documents) | ((kv_ids > 0) & (kv_ids < cummax(kv_ids))).any(
+        axis=1
+    )
+    bad = differs.any(axis=(1, 2)) | scattered | (q.documents > (limit or q_ids.shape[1]))
     return Found((xp.where(bad[:, None], 0, q_ids), xp.where(bad[:, None], 0, kv_ids)), bad)
 
 

@@ -3,18 +3,29 @@
 import functools
 import operator
 import sys
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, Union
 
 import numpy as np
+from numpy.typing import NDArray
 
 from te_compat.errors import ArgumentError, ArgumentTypeError
 
-Array: TypeAlias = Any
+if TYPE_CHECKING:
+    import jax
+
+Array: TypeAlias = Union[NDArray[Any], "jax.Array"]
 """A NumPy array if the values are known on the host, else a JAX array."""
+Same = TypeVar("Same", "jax.Array", Array)
+"""For a function that answers in the library of its argument."""
 
 
 def on_host(*arrays: Array) -> bool:
     return all(isinstance(array, np.ndarray) for array in arrays)
+
+
+def are_known_equal(a: Array, b: Array) -> bool:
+    """Whether that is certain at trace time."""
+    return a is b or (on_host(a, b) and np.array_equal(a, b))
 
 
 def namespace(*arrays: Array) -> Any:
@@ -47,7 +58,7 @@ def columns(array: Array) -> Array:
     return namespace(array).arange(array.shape[1], dtype=np.int32)[None]
 
 
-def materialized(array: Array) -> Array:
+def materialized(array: Same) -> Same:
     """Keep XLA from fusing the computation of `array` into its consumers.
 
     A fused scan or search along the row is repeated by every GPU thread. That takes up to 40

@@ -2,11 +2,9 @@
 
 import warnings
 
-import numpy as np
-
 from te_compat._src import scalars
 from te_compat._src.segments import holes
-from te_compat._src.segments.arrays import on_host
+from te_compat._src.segments.arrays import Array, on_host
 from te_compat._src.segments.bad_rows import find_bad_rows
 from te_compat._src.segments.ids import classify, read_sides
 from te_compat._src.segments.matching import match
@@ -56,10 +54,10 @@ def check_segments(
             stacklevel=2,
         )
     find_bad_rows(faults)
-    return max(int(side.count.max()) for side in runs)
+    return max(int(side.documents.max()) for side in runs)
 
 
-def _look_like_positions(ids: np.ndarray) -> bool:
+def _look_like_positions(ids: Array) -> bool:
     if ids.dtype == bool or ids.shape[1] < 3:
         return False
     counts_on, restarts = ids[:, 1:] == ids[:, :-1] + 1, ids[:, 1:] <= 0

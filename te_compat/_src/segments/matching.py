@@ -60,7 +60,7 @@ def has_repeats(runs: Runs, start: Array, length: Array) -> Array:
 def match(q: Runs, kv: Runs, limit: int | None) -> Matching:
     """Pair the documents. This sorts slots, never tokens."""
     xp = namespace(q.number, kv.number)
-    q_slots, kv_slots = (slots_for(r.count, r.number.shape[1], limit) for r in (q, kv))
+    q_slots, kv_slots = (slots_for(r.documents, r.number.shape[1], limit) for r in (q, kv))
     q_start, q_length = q.extents(q_slots)
     kv_start, kv_length = kv.extents(kv_slots)
 

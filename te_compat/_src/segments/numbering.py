@@ -45,13 +45,13 @@ def renumber(
     """With `is_restored`, the arguments were in context parallelism's order and are put back."""
     xp = namespace(*sides, *(positions or ()))
     runs = [find_runs(ids) for ids in classify(sides, pad_id)]
-    numbers, counts = [side.number for side in runs], [side.count for side in runs]
+    numbers, counts = [side.number for side in runs], [side.documents for side in runs]
     by_runs: Array = np.ones(len(sides[0]), bool)
 
     faults, ranks = [], None
     if positions is not None and is_restored:
         for side, at in zip(runs, positions, strict=True):
-            extents = side.extents(slots_for(side.count, side.number.shape[1], limit))
+            extents = side.extents(slots_for(side.documents, side.number.shape[1], limit))
             faults.append(misordered(side, at, has_repeats(side, *extents)))
     elif positions is not None:
         # Striping a row over devices cuts each document into several runs. There the values
@@ -60,7 +60,7 @@ def renumber(
         by_runs = functools.reduce(
             operator.and_,
             (
-                (side.count == ids) | in_order(side, at)
+                (side.documents == ids) | in_order(side, at)
                 for side, ids, at in zip(runs, distinct, positions, strict=True)
             ),
         )
@@ -70,7 +70,7 @@ def renumber(
         hole = holes.fault(side)
         # Reordering puts a row's padding between the pieces of its documents.
         faults.append(hole._replace(rows=hole.rows & by_runs))
-        faults += side._replace(count=count).faults(limit)
+        faults += side._replace(documents=count).faults(limit)
         if unpacked:
             faults.append(_not_unpacked(side, count, by_runs))
     if len(runs) == 2:
@@ -99,7 +99,7 @@ def renumber(
 
 def _marked_tokens(runs: Runs) -> Array:
     """The tokens that say that a row is bad: its real ones, or all if it has none."""
-    return runs.may_be_real() | (runs.count == 0)[:, None]
+    return runs.may_be_real() | (runs.documents == 0)[:, None]
 
 
 def _ranks(runs: list[Runs]) -> tuple[list[Array], list[Array]]:

@@ -25,8 +25,8 @@ class Runs(NamedTuple):
     """True at the first token of a document."""
     number: Array
     """Each token's document, counted from 1 along the row; 0 at padding."""
-    count: Array
-    """Documents in each row."""
+    documents: Array
+    """How many each row holds."""
 
     def faults(self, limit: int | None) -> list[RowFault]:
         from_zero = RowFault(
@@ -39,7 +39,7 @@ class Runs(NamedTuple):
             "layer, pass it to segment_descriptor.",
         )
         faults = [*self.ids.faults, *[from_zero] * self.ids.doubts_zero]
-        return faults + over_limit(self.count, limit, self.ids.side)
+        return faults + over_limit(self.documents, limit, self.ids.side)
 
     def may_be_real(self) -> Array:
         """The tokens that are not known to be padding. In a bad row, a 0 may be a document."""
@@ -50,7 +50,7 @@ class Runs(NamedTuple):
         return self.ids.real | (is_zero & is_in_doubt[:, None])
 
     def _counts_from_zero(self) -> Array:
-        return (self.ids.values[:, 0] == 0) & (self.count > 1)
+        return (self.ids.values[:, 0] == 0) & (self.documents > 1)
 
     def positions(self) -> Array:
         """Each token's place in its document; 0 at padding."""

@@ -5,7 +5,14 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from te_compat._src.segments import holes, tags
-from te_compat._src.segments.arrays import Array, as_array, columns, namespace, on_host, take
+from te_compat._src.segments.arrays import (
+    Array,
+    are_known_equal,
+    as_array,
+    columns,
+    namespace,
+    take,
+)
 from te_compat._src.segments.bad_rows import RowFault, find_bad_rows, unequal_sides
 from te_compat._src.segments.ids import classify, read_sides
 from te_compat._src.segments.lengths import Lengths, read_lengths
@@ -48,7 +55,7 @@ class Segments(NamedTuple):
         check = misordered if self.is_restored else reordered
 
         if q is kv or same_sides:
-            extents = q.extents(slots_for(q.count, q.number.shape[1], limit))
+            extents = q.extents(slots_for(q.documents, q.number.shape[1], limit))
             spans = Spans(*extents, *extents)
             faults.insert(0, holes.fault_from_extents(q, *extents))
             if q is not kv:
@@ -59,7 +66,7 @@ class Segments(NamedTuple):
 
         matching = match(q, kv, limit)
         faults[:0] = matching.holes
-        crossing = np.ones(len(q.count), bool)
+        crossing: Array = np.ones(len(q.documents), bool)
         if positions is not None and q.number.shape == kv.number.shape:
             # A descriptor always has two sides, so only equal ids show self-attention.
             crossing = (q.ids.values != kv.ids.values).any(axis=1)
@@ -149,7 +156,7 @@ def _read_descriptor(descriptor: Any, pad_id: int | None) -> Segments:
             f"The descriptor has ids of shape {sides[0].shape} and positions of shape "
             f"{positions.shape}. Give one position a token."
         )
-    same = sides[0] is sides[1] or (on_host(*sides) and np.array_equal(*sides))
+    same = are_known_equal(*sides)
     layout = tags.layout_of(descriptor)  # If there is one, the ids are renumbered already.
     pad_id = 0 if layout else pad_id
     return Segments(sides[:1] if same else sides, positions, pad_id, layout == "bshd")

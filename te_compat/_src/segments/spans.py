@@ -6,6 +6,7 @@ import numpy as np
 
 from te_compat._src.segments.arrays import (
     Array,
+    are_known_equal,
     columns,
     cummax,
     materialized,
@@ -36,7 +37,7 @@ class RowLengths(NamedTuple):
         """Whether the two sides are known to be equal at trace time."""
         if self.query is None or self.key is None:
             return self.query is self.key
-        return self.query is self.key or (on_host(*self) and np.array_equal(self.query, self.key))
+        return are_known_equal(self.query, self.key)
 
 
 class Spans(NamedTuple):

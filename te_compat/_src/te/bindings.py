@@ -20,6 +20,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from te_compat._src.jax_ext import flags, meshes, versions
+from te_compat._src.segments.arrays import Array
 from te_compat._src.segments.spans import Spans
 from te_compat._src.te import loading, signatures
 from te_compat._src.te.buffers import BackwardInputs, Gradients, Inputs, Outputs
@@ -273,7 +274,7 @@ def _lengths_and_offsets(call: KernelCall, inputs: Inputs) -> tuple[_Pair, _Pair
     if not call.packed:
         return (spans.q_length[:, 0], spans.kv_length[:, 0]), None
 
-    def offsets(start: jax.Array, length: jax.Array) -> jax.Array:
+    def offsets(start: Array, length: Array) -> jax.Array:
         # TransformerEngine compacts the lengths and the offsets separately, over the whole batch.
         # So there must be exactly one offset for each positive length, and one spare slot.
         return jnp.pad(jnp.where(length > 0, start, -1), ((0, 0), (0, 1)), constant_values=-1)

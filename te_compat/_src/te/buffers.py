@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+from te_compat._src.segments.arrays import Array
 from te_compat._src.segments.spans import Spans
 
 
@@ -17,7 +18,7 @@ class Inputs(NamedTuple):
     sinks: jax.Array | None = None
     spans: Spans | None = None
     """None if the layout is full. In self-attention the keys' fields are None."""
-    bad_tokens: jax.Array | None = None
+    bad_tokens: Array | None = None
     """As in `Mask`. The forward pass writes NaN there."""
     seeds: jax.Array | None = None
     """With dropout, ``uint32[batch, heads, 2]``. Each shard uses its first seed, so that the

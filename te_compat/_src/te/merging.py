@@ -10,6 +10,7 @@ from jax import lax
 
 from te_compat._src.jax_ext.isolation import isolated
 from te_compat._src.jax_ext.partitioning import MeshAxes, labelled
+from te_compat._src.segments.arrays import Array
 from te_compat._src.segments.spans import Spans, is_bad_token
 from te_compat._src.te import bindings, shard, slots
 from te_compat._src.te.buffers import BackwardInputs, Gradients, Inputs, Labels, Outputs
@@ -104,7 +105,7 @@ def _forward_part(call: KernelCall, inputs: Inputs) -> Outputs:
     return Outputs(outputs.output, jnp.where(inside[..., None], outputs.lse, _NO_KEYS))
 
 
-def _is_bad(split: Split, call: KernelCall, inputs: Inputs) -> jax.Array:
+def _is_bad(split: Split, call: KernelCall, inputs: Inputs) -> Array:
     """``bool[batch, ranks, tokens]``"""
     assert inputs.rank is not None and inputs.bad_tokens is not None
     batch, ranks, share = inputs.query.shape[:3]

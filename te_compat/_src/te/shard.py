@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 from te_compat._src.jax_ext import lowering
 from te_compat._src.jax_ext.partitioning import labelled
+from te_compat._src.segments.arrays import Array
 from te_compat._src.segments.spans import Spans, is_bad_token
 from te_compat._src.te import bindings, capabilities, pieces, slots
 from te_compat._src.te.buffers import BackwardInputs, Gradients, Inputs, Labels, Outputs
@@ -184,7 +185,7 @@ def _run(call: KernelCall, inputs: Inputs, kernel: Callable[[Inputs], _Result]) 
     return slots.with_fewest_slots(inputs.spans, heads, lambda x: kernel(inputs._replace(spans=x)))
 
 
-def _write_nan(output: jax.Array, bad_tokens: jax.Array) -> jax.Array:
+def _write_nan(output: jax.Array, bad_tokens: Array) -> jax.Array:
     """Write in place, because a select over the output costs up to 7% of the attention.
 
     The indices of good tokens lie past the row's end, and are dropped. They are distinct, so that
@@ -229,7 +230,7 @@ def _is_by_slot(call: KernelCall, lse: Any) -> bool:
     return call.packed and lse.shape[-1] > 1
 
 
-def _zero_padding(array: jax.Array, lengths: jax.Array) -> jax.Array:
+def _zero_padding(array: jax.Array, lengths: Array) -> jax.Array:
     return jnp.where((jnp.arange(array.shape[1])[None] < lengths)[..., None, None], array, 0)
 
 

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from te_compat._src.segments.arrays import Array
 from te_compat._src.segments.spans import Spans
 
 Result = TypeVar("Result")
@@ -51,7 +52,7 @@ def with_fewest_slots(spans: Spans, heads: int, run: Callable[[Spans], Result]) 
     return first_that_fits(sizes_on_offer(batch, slots, heads))
 
 
-def covered(start: jax.Array, length: jax.Array, tokens: int) -> jax.Array:
+def covered(start: Array, length: Array, tokens: int) -> jax.Array:
     """``bool[batch, tokens]``: the tokens that lie in a document.
 
     The rows are indexed explicitly, because JAX 0.4 crashes on a scatter under vmap inside a
