@@ -44,7 +44,7 @@ MUTATIONS = (
     Mutation("bad rows are marked", "te/shard.py",
              "if inputs.bad_tokens is not None:", "if False:", "2.13.0", "bad_row_raises"),
     Mutation("bad rows are marked above a polyfill", "dispatch/bad_rows.py",
-             "    if marks_bad_rows:", "    if True:", "2.13.0", "test_polyfills and document"),
+             "    if marks_bad_rows:", "    if True:", "2.13.0", "packed_input_runs_unpacked"),
     Mutation("bad rows are marked in merged parts", "te/merging.py",
              "if inputs.bad_tokens is not None:", "if False:", "2.13.0", "descriptors_and_bad_rows"),
     Mutation("a descriptor remembers its bad rows", "segments/numbering.py",

@@ -232,16 +232,16 @@ def test_unpacked_padding_is_zero_whatever_the_kernel_leaves_there(monkeypatch):
 @pytest.mark.modelled
 @pytest.mark.thorough
 @pytest.mark.usefixtures("gfx942")
-def test_the_faults_of_ck(caplog):
+def test_the_faults_of_ck(plans):
     """The faults are those that CK's source shows."""
-    caplog.set_level("INFO", "te_compat")
     trace(SMALL, backward=False, sinks=np.zeros(2))
     query, key = (np.zeros((2, length, 2, 16), "float16") for length in (8, 16))
     jax.eval_shape(
         lambda: fused_attention(query, key, key, local_window_size=2, implementation="te")
     )
-    assert "log-sum-exp, because" in caplog.messages[0] and "on ROCm" in caplog.messages[0]
-    assert "dense mask as the bias, because" in caplog.messages[1]
+    sinks, window = plans
+    assert sinks.polyfills[-1].endswith("log-sum-exp") and "on ROCm" in sinks.reason
+    assert window.polyfills[-1] == "a dense mask as the bias"
 
 
 @pytest.mark.modelled

@@ -21,12 +21,7 @@ pytestmark = pytest.mark.te
 
 SHAPE = Shape(kv_heads=2)
 RIGHT_PADDED = (np.arange(136) < np.c_[[136, 0, 77]]).astype(np.int32)
-
-
-@pytest.fixture
-def route(caplog):
-    caplog.set_level("INFO", "te_compat")
-    return lambda: caplog.messages[-1]
+DENSE = "a dense mask as the bias"
 
 
 def run(attend, operands, segments, d_output):
@@ -39,7 +34,7 @@ def run(attend, operands, segments, d_output):
 @pytest.mark.parametrize(
     "form", ["descriptor", *(pytest.param(x, marks=pytest.mark.thorough) for x in ("ids", "mask"))]
 )
-def test_one_right_padded_document_runs_unpacked(a100, route, form, record_outcome):
+def test_one_right_padded_document_runs_unpacked(a100, plans, form, record_outcome):
     operands, d_output = SHAPE.draw()
     attend = checks.attention(
         "te", is_causal=True, max_segments_per_seq=1 if form == "ids" else None
@@ -50,15 +45,13 @@ def test_one_right_padded_document_runs_unpacked(a100, route, form, record_outco
         layer = DotProductAttention(64, 4, attn_mask_type="padding_causal", implementation="te")
         attend, segments = lambda x, mask: layer.apply({}, **x, mask=mask), ~visible[:, None]
     checks.assert_right(run(attend, operands, segments, d_output), want, visible)
-    assert "(unpacked" in route() and "mask as the bias" not in route()
+    assert plans[-1].kernel.startswith("unpacked") and DENSE not in plans[-1].polyfills
     if form == "ids":
         record_outcome("A100's route, one document")
 
 
-@pytest.mark.parametrize(
-    ("limit", "polyfill"), [(3, "a row for each document"), (None, "a dense mask as the bias")]
-)
-def test_packed_input_runs_unpacked(a100, route, limit, polyfill, record_outcome):
+@pytest.mark.parametrize(("limit", "polyfill"), [(3, "a row for each document"), (None, DENSE)])
+def test_packed_input_runs_unpacked(a100, plans, limit, polyfill, record_outcome):
     shape = Shape(kv_heads=2, extras={"sinks": (4,)})
     options = dict(is_causal=True, max_segments_per_seq=limit, return_residual=True)
     operands, d_output = shape.draw()
@@ -69,7 +62,7 @@ def test_packed_input_runs_unpacked(a100, route, limit, polyfill, record_outcome
         for array in operands["query"], operands["key"], operands["value"], d_output:
             array[ids <= 0] = np.nan
     checks.assert_right(program(operands, ids, d_output), *want)
-    assert polyfill in route() and "sm80" in route()
+    assert polyfill in plans[-1].polyfills and "sm80" in plans[-1].reason
 
     ids[0, :4] = 0, -1, 5, 5
     got = program(operands, ids, d_output)
@@ -80,12 +73,12 @@ def test_packed_input_runs_unpacked(a100, route, limit, polyfill, record_outcome
 
 
 @pytest.mark.thorough
-def test_a_small_batch_without_a_limit_runs_as_a_mask(route):
+def test_a_small_batch_without_a_limit_runs_as_a_mask(plans):
     shape, rng = Shape(q_length=384, kv_heads=2), np.random.default_rng(0)
     (operands, d_output), ids = shape.draw(), checks.random_ids(rng, shape, 200)
     got = run(checks.attention("te", is_causal=True), operands, ids, d_output)
     checks.assert_right(got, *checks.expected(operands, d_output, ids, is_causal=True))
-    assert "mask as the bias, because that is faster" in route()
+    assert plans[-1].polyfills[-1] == DENSE and plans[-1].reason.startswith("that is faster")
 
 
 @pytest.fixture
@@ -148,7 +141,7 @@ def test_polyfills_compose_with_sharding_vmap_and_remat(a100, extras):
 @pytest.mark.thorough
 @pytest.mark.parametrize("window", [(20, None), (None, 9)], ids=str)
 @pytest.mark.usefixtures("fresh_plans")
-def test_a_window_is_closed_for_a_gate_that_takes_no_open_one(monkeypatch, route, window):
+def test_a_window_is_closed_for_a_gate_that_takes_no_open_one(monkeypatch, plans, window):
     """AMD's is such a gate. On a real kernel, the route runs on the GPU at hand."""
     gate = bindings.ask_gate
     monkeypatch.setattr(bindings, "ask_gate", lambda x: "" if -1 in (x.window or ()) else gate(x))
@@ -156,4 +149,4 @@ def test_a_window_is_closed_for_a_gate_that_takes_no_open_one(monkeypatch, route
     ids = checks.random_ids(np.random.default_rng(0), SHAPE, 4)
     got = run(checks.attention("te", local_window_size=window), operands, ids, d_output)
     checks.assert_right(got, *checks.expected(operands, d_output, ids, local_window_size=window))
-    assert ("a bound on both sides" in route()) != current.before("2.12")
+    assert ("a bound on both sides of the window" in plans[-1].polyfills) != current.before("2.12")

@@ -72,16 +72,15 @@ def assert_wrong_without_trials(monkeypatch, fault):
 @pytest.mark.modelled
 @pytest.mark.thorough
 @pytest.mark.parametrize("name", planted.AVOIDED)
-def test_a_fault_that_no_table_lists_is_avoided(monkeypatch, caplog, name):
+def test_a_fault_that_no_table_lists_is_avoided(monkeypatch, plans, name):
     fault = planted.AVOIDED[name]
     fault.plant(monkeypatch)
     if name == "determinism":
         check()
         monkeypatch.setenv("NVTE_ALLOW_NONDETERMINISTIC_ALGO", "0")
     assert_wrong_without_trials(monkeypatch, fault)
-    caplog.set_level("INFO", "te_compat")
     check(fault.shape, fault.ids, fault.options)
-    assert "because the kernel failed a trial: " in caplog.messages[-1]
+    assert plans[-1].reason.startswith("the kernel failed a trial: ")
 
 
 @pytest.mark.modelled
