@@ -1,5 +1,6 @@
 """Wrong ranks, shapes, dtypes and option values get an error of ours that names the argument."""
 
+import inspect
 import pickle
 
 import jax
@@ -9,6 +10,7 @@ import pytest
 
 import te_compat
 from te_compat import ArgumentError, ArgumentTypeError, TECompatError, fused_attention
+from te_compat._src.attention import Keywords
 from te_compat._src.descriptor import _Descriptor
 
 
@@ -111,3 +113,9 @@ def test_errors_can_leave_a_worker_process(error, builtin):
     copy = pickle.loads(pickle.dumps(error))
     assert isinstance(copy, builtin) and isinstance(copy, TECompatError)
     assert (str(copy), vars(copy)) == (str(error), vars(error))
+
+
+def test_the_overloads_have_the_keywords_of_the_signature():
+    parameters = inspect.signature(fused_attention).parameters.values()
+    keywords = {x.name: x.annotation for x in parameters if x.kind is x.KEYWORD_ONLY}
+    assert keywords == Keywords.__annotations__ | dict(return_residual=bool, return_max_logit=bool)
