@@ -40,7 +40,7 @@ def python(code, *flags, **environment):
 def site(tmp_path):
     """Lays out files and distributions, and returns what `detect` makes of them."""
 
-    def detect(files, **distributions):
+    def detect(files, report=REPORT, **distributions):
         for package in (packaging, te_compat):
             (tmp_path / package.__name__).symlink_to(Path(package.__file__).parent)
         files = {f"transformer_engine/{name}": text for name, text in files.items()}
@@ -50,7 +50,7 @@ def site(tmp_path):
         for name, text in files.items():
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(text)
-        return json.loads(python(REPORT, "-S", PYTHONPATH=str(tmp_path)))
+        return json.loads(python(report, "-S", PYTHONPATH=str(tmp_path)))
 
     return detect
 
@@ -117,6 +117,34 @@ def test_the_core_wheel_alone_is_broken(site):
 )
 def test_working_layouts(site, files, distributions, version, backend):
     assert site(IMPORTS | files, **distributions) == ["ok", version, backend, None]
+
+
+SLOW = {
+    "__init__.py": "from time import sleep; sleep(.1); from . import jax; __version__ = '2.9'",
+    "jax/__init__.py": "from . import attention; from time import sleep; sleep(.2)",
+    "jax/attention.py": "",
+}
+THREADS = """
+import json, time, warnings
+from concurrent.futures import ThreadPoolExecutor
+from te_compat import detect
+
+def work(number):
+    time.sleep(number / 50)
+    if number == {importer}:
+        import transformer_engine.jax
+    return str(detect())
+
+filters = list(warnings.filters)
+found = set(ThreadPoolExecutor(16).map(work, range(16)))
+print(json.dumps([*found, warnings.filters == filters]))
+"""
+
+
+@pytest.mark.parametrize("importer", [None, 0], ids=["alone", "beside the caller's import"])
+def test_threads_see_a_whole_package_and_keep_their_warnings(site, importer):
+    found = site(SLOW, THREADS.format(importer=importer))
+    assert found == ["TransformerEngine 2.9 (nvidia)", True]
 
 
 def test_a_broken_rocm_source_build_is_known_by_its_files(site):

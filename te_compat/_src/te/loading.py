@@ -2,21 +2,26 @@
 
 import functools
 import sys
+import threading
 import warnings
 from importlib import import_module
 from types import ModuleType
 from typing import Any
 
 PACKAGE = "transformer_engine"
+_importing = threading.RLock()
+"""Threads that overlap in `catch_warnings` would leave all warnings off."""
 
 
 def try_import() -> BaseException | None:
     """Import the JAX side by name: the top-level package hides that side's ImportError."""
     try:
-        with warnings.catch_warnings():
+        with _importing, warnings.catch_warnings():
             # Old releases use deprecated parts of JAX; under -W error that is not "broken".
             warnings.simplefilter("ignore")
-            import_module(f"{PACKAGE}.jax.attention")
+            # From the top down, which waits until another thread's import of the package is whole.
+            for name in PACKAGE, f"{PACKAGE}.jax", f"{PACKAGE}.jax.attention":
+                import_module(name)
     except (Exception, SystemExit) as error:
         return error
     return None
