@@ -44,6 +44,7 @@ STACKS = NEWEST, JAX_0_6, JAX_0_4
 LINT = Stack("lint", (*NEWEST.requirements, "ruff", "mypy"))
 WITH_SHARDY = [release.version for release in RELEASES if release.has_shardy]
 GENERATED_PAGES = {
+    "docs/api.md": "matrix.api_reference",
     "docs/support.md": "matrix.support",
 }
 

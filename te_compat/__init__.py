@@ -1,7 +1,17 @@
 """Packed attention with one signature and one right result on every TransformerEngine release.
 
-The names in ``__all__``, `te_compat.flax` and `te_compat.testing` are public, and every other name
-is private. They load on first use, so importing this package imports neither JAX nor TE.
+Names outside the ``__all__`` of `te_compat`, `te_compat.flax` and `te_compat.testing` are private.
+``import te_compat`` imports neither JAX nor TransformerEngine (TE).
+
+Environment variables:
+    TE_COMPAT_IMPLEMENTATION: ``te``, ``xla`` or ``te,xla``. Replaces ``implementation=None``.
+    TE_COMPAT_DEBUG: With ``1``, a traced bad row prints its number, its cause and a fix to stderr.
+        This adds a host callback.
+    TE_COMPAT_VERIFY: ``0`` turns trials off, and ``1`` turns them on over the modelled kernel too.
+    TE_COMPAT_CACHE_DIR: Where the verdicts of trials and fetched releases are kept.
+
+They are read when a call is traced. The logger ``te_compat`` says at INFO, once for each traced
+call, which route it takes and why. It warns of a failed trial, and of tokens sharded in vain.
 
 PYTEST_DONT_REWRITE: ``te-compat run`` imports this package before pytest starts.
 """

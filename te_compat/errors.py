@@ -14,7 +14,7 @@ class ArgumentTypeError(ArgumentError, TypeError):
 
 
 class SegmentError(TECompatError, ValueError):
-    """A row of segment ids is bad. ``row`` is its index in the batch."""
+    """A concrete row is bad. Has ``row``, its index in the batch, ``cause`` and ``mend``."""
 
     def __init__(self, row: int, cause: str, mend: str) -> None:
         super().__init__(row, cause, mend)
@@ -25,7 +25,10 @@ class SegmentError(TECompatError, ValueError):
 
 
 class UnsupportedError(TECompatError, NotImplementedError):
-    """The installed TransformerEngine, cuDNN or GPU cannot compute this call right."""
+    """TransformerEngine is missing or broken, or cannot compute this call right on this machine.
+
+    It is raised at trace time, and has ``feature``, ``needs``, ``found`` and ``mend``.
+    """
 
     def __init__(self, feature: str, needs: str, found: str, mend: str) -> None:
         super().__init__(feature, needs, found, mend)

@@ -19,20 +19,24 @@ _DISTRIBUTION = re.compile(r"transformer-engine(-(cu\d+|rocm.*|jax))?")
 
 @dataclass(frozen=True)
 class Installation:
-    """What `detect` found."""
+    """What `detect` found.
+
+    Attributes:
+        status: ``"ok"``, ``"absent"`` or ``"broken"``. The first says that TransformerEngine's JAX
+            side imports, and not that a GPU is there.
+        version: A ``packaging.version.Version``, with ``.dev`` and ``+local``; None if unknown.
+        backend: ``"nvidia"`` or ``"rocm"``; None if absent.
+        error: What the import raised, if broken.
+        distributions: The name and version of each installed part.
+        modelled: Whether it runs over the modelled kernel of `te_compat.testing`.
+    """
 
     status: Literal["ok", "absent", "broken"]
-    """``"ok"`` if TransformerEngine's JAX side imports. That does not prove that a GPU is there."""
     version: Version | None
-    """The version as it calls itself, ``.dev`` and ``+local`` included; None if unknown."""
     backend: Literal["nvidia", "rocm"] | None
-    """None if absent."""
     error: BaseException | None
-    """What the import raised, if broken."""
     distributions: tuple[tuple[str, str], ...]
-    """The name and version of each installed distribution that its JAX side is made of."""
     modelled: bool = False
-    """Its Python runs on a CPU over the modelled kernel of `te_compat.testing`."""
 
     def __str__(self) -> str:
         if self.status == "absent":
