@@ -54,10 +54,13 @@ def check(name):
         got = checks.compiled("te", passes, *arguments)(*arguments)
     shards = {key: array.addressable_shards[0] for key, array in got.items()}
     assert shards["output"].data.size * mesh.size == d_output.size, "the output is not sharded"
-    checks.assert_right(
-        {key: shard.data for key, shard in shards.items()},
-        {key: ordered(want[key])[shard.index] for key, shard in shards.items()},
-    )
+    # Rounding is judged by the whole array. A shard may be one head's gradient of its sink, which
+    # is a sum that can cancel. So the shard goes into a copy of the right result.
+    want = {key: ordered(want[key]) for key in shards}
+    filled = {key: want[key].astype(got[key].dtype) for key in shards}
+    for key, shard in shards.items():
+        filled[key][shard.index] = shard.data
+    checks.assert_right(filled, want)
 
 
 def main(rank, count, port):
