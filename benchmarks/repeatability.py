@@ -192,8 +192,11 @@ def _judge(results, first, right):
 
     statistics = [name for name in STATISTICS if name in results]
     error = reference.difference({x: results[x] for x in results if x not in statistics}, right)
+    # The largest logit may be too large by this much, and is so if all logits are equal.
+    excess = {"lse": 0, "max_logit": math.log(right["key"].shape[1]) / 1024}
     for name in statistics:  # Logarithms, so the error is absolute. At padding they are -inf.
-        off = jnp.where(results[name] == right[name], 0, abs(results[name] - right[name]))
+        nearest = results[name].clip(right[name], right[name] + excess[name])
+        off = jnp.where(results[name] == nearest, 0, abs(results[name] - nearest))
         error = jnp.maximum(error, jnp.where(jnp.isnan(off), jnp.inf, off).max())
     forward = "output", *statistics
     return differ(forward), differ(x for x in results if x not in forward), error

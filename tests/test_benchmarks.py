@@ -95,6 +95,20 @@ def test_load_notices_a_wrong_or_unsteady_output(monkeypatch, factors, noticed):
 
 
 @pytest.mark.parametrize(
+    ("name", "excess", "is_wrong"),
+    [("max_logit", 1, False), ("max_logit", 2, True), ("max_logit", -1, True), ("lse", 1, True)],
+)
+def test_load_allows_only_the_largest_logit_its_stated_excess(name, excess, is_wrong):
+    from benchmarks import repeatability
+
+    array = np.ones((1, 64, 1, 8), np.float32)
+    right = dict(output=array, key=array, lse=np.float32([1, -np.inf]), max_logit=np.float32([0]))
+    results = right | {name: right[name] + np.float32(excess * np.log(64) / 1024)}
+    *_, error = repeatability._judge(results, results, right)
+    assert (not error <= checks.ROUNDING["float16"]) == is_wrong
+
+
+@pytest.mark.parametrize(
     ("ours", "control", "passes"),
     [
         ([1.001, 0.999, 1], [1, 1.02, 1], True),
