@@ -90,8 +90,8 @@ strategy of context parallelism. NCCL joined them, and they took turns on one GP
 
 
 def read_records():
-    """One for each release and cuDNN, oldest first."""
-    records = [json.loads(path.read_text()) for path in RECORDS.glob("*.json")]
+    """One for each run, by release and cuDNN."""
+    records = [json.loads(path.read_text()) for path in sorted(RECORDS.glob("*.json"))]
     return sorted(records, key=lambda record: (Version(record["release"]), record["cudnn"]))
 
 
