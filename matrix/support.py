@@ -90,9 +90,9 @@ strategy of context parallelism. NCCL joined them, and they took turns on one GP
 
 
 def read_records():
-    """One for each run, by release and cuDNN."""
-    records = [json.loads(path.read_text()) for path in sorted(RECORDS.glob("*.json"))]
-    return sorted(records, key=lambda record: (Version(record["release"]), record["cudnn"]))
+    """One for each run, by release, cuDNN and selection of tests."""
+    records = [json.loads(path.read_text()) for path in RECORDS.glob("*.json")]
+    return sorted(records, key=lambda x: (Version(x["release"]), x["cudnn"], x["selection"]))
 
 
 def _listed(items):
