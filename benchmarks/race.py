@@ -83,7 +83,7 @@ def prepare(shape, names, passes):
             except Exception as error:
                 if name == "te_compat":
                     raise
-                _ready[name, backward] = _excused(result, error, shape, name), None, None
+                _ready[name, backward] = excused(result, error, f"{shape}: {name}"), None, None
     reference.precompile(shape)
     return str(environment.current)
 
@@ -108,14 +108,14 @@ def _compile(shape, name, backward, result):
     return program, jax.device_put(segments)
 
 
-def _excused(result, error, shape, name):
+def excused(result, error, name):
     if isinstance(error, CannotRun):
         result.excuse = str(error)
     elif isinstance(error, ModuleNotFoundError):
         result.excuse = "not installed"
     else:
         result.excuse = "out of memory" if "RESOURCE_EXHAUSTED" in str(error) else "fails"
-        print(f"{shape}: {name}: {type(error).__name__}: {str(error)[:600]}", file=sys.stderr)
+        print(f"{name}: {type(error).__name__}: {str(error)[:600]}", file=sys.stderr)
     return result
 
 
@@ -141,7 +141,7 @@ def measure(shape, rounds):
         except jax.errors.JaxRuntimeError as error:
             if name == "te_compat":
                 raise
-            _excused(result, error, shape, name)
+            excused(result, error, f"{shape}: {name}")
             continue
         calls[key] = partial(call, d_output)
     for (name, backward), call in list(calls.items()):

@@ -15,14 +15,14 @@ from functools import cache, partial
 import jax
 import jax.numpy as jnp
 
-from benchmarks import timing
-from benchmarks.race import Result
+from benchmarks import reference, timing
+from benchmarks.race import Result, excused
 from harness import checks, environment
 
 
 @dataclass
 class Program:
-    """Both passes of ``attend(operands, segments)``."""
+    """``attend(operands, segments)``, and by default its backward pass."""
 
     attend: object
     arguments: object
@@ -36,6 +36,9 @@ class Program:
     jit_options: dict = field(default_factory=dict)
     context: object = contextlib.nullcontext
     """Makes the context in which it is compiled."""
+    backward: bool = True
+    is_peer: bool = False
+    """If it fails or is wrong, the table says so, and the others are still measured."""
 
 
 _compiled = {}
@@ -79,9 +82,17 @@ def _compile(make):
     _warm_up()
     for name, program in programs.items():
         start = time.perf_counter()
-        passes = jax.jit(checks.both_passes(program.attend), **program.jit_options)
-        with program.context():
-            executable = passes.lower(*program.shapes or program.arguments).compile()
+        passes = jax.jit(
+            checks.both_passes(program.attend, program.backward), **program.jit_options
+        )
+        try:
+            with program.context():
+                executable = passes.lower(*program.shapes or program.arguments).compile()
+        except Exception as error:
+            if not program.is_peer:
+                raise
+            _compiled[name] = program, None, excused(Result(), error, name)
+            continue
         scratch = executable.memory_analysis().temp_size_in_bytes
         result = Result(compile_seconds=time.perf_counter() - start, scratch_bytes=scratch)
         _compiled[name] = program, executable, result
@@ -91,14 +102,17 @@ def _compile(make):
 def _measure(rounds):
     calls = {}
     for name, (program, executable, result) in _compiled.items():
-        if not program.is_safe(executable):
-            result.excuse = "-"
+        if result.excuse or not program.is_safe(executable):
+            result.excuse = result.excuse or "-"
             continue
         arguments = program.arguments() if program.shapes else program.arguments
         calls[name] = partial(executable, *arguments)
         if program.equals:
-            want = jax.tree.map(checks.as_float, calls[program.equals]())
-            checks.assert_right(calls[name](), want)
+            error = float(reference.difference(calls[name](), calls[program.equals]()))
+            if not error <= reference.TOLERANCE:
+                assert program.is_peer, f"{name} is off by {error:.1%}"
+                result.excuse = f"WRONG by {error:.0%}"
+                del calls[name]
     for name, times in timing.in_turns(calls, rounds).items():
         _compiled[name][2].ms = times
     return {name: result for name, (_, _, result) in _compiled.items()}

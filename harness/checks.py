@@ -7,12 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from harness import gaps
+from harness import gaps, structure
 from te_compat import fused_attention
 from te_compat._src import reference
 
 _MASK_OPTIONS = ("pad_id", "is_causal", "causal_alignment", "local_window_size")
 _LOGIT_OPTIONS = ("scale", "logits_soft_cap")
+PLACES = ("bidirectional", "branches", "query_offset")
 ROUNDING = {"bfloat16": 2e-2, "float16": 3e-3, "float32": 2e-5, "float64": 2e-5}
 
 
@@ -83,13 +84,15 @@ def random_pairs(rng, shape, most):
 
 def visibility(segments, mask=None, query_seq_lengths=None, key_value_seq_lengths=None, **options):
     """``[batch, heads or 1, q, kv]``. Lengths make padding of the tokens past them."""
+    if any(options.get(name) is not None for name in PLACES):
+        visible = _with_places(segments, **options)
+        for axis, ends in (1, query_seq_lengths), (2, key_value_seq_lengths):
+            if ends is not None:
+                visible &= np.expand_dims(np.arange(visible.shape[axis]) < np.c_[ends], 3 - axis)
+        return visible[:, None] & (True if mask is None else mask)
     if query_seq_lengths is not None or key_value_seq_lengths is not None:
         if not isinstance(segments, tuple):
-            numbered, pad_id = np.zeros(np.shape(segments), int), options.pop("pad_id", 0)
-            for row, ids in zip(numbered, segments, strict=True):
-                for _, start, length in reference.documents(ids, pad_id):
-                    row[start : start + length] = start + 1
-            segments = numbered, numbered
+            segments = (numbered(segments, options.pop("pad_id", 0)),) * 2
         segments = tuple(
             ids if ends is None else np.where(np.arange(ids.shape[1]) < np.c_[ends], ids, 0)
             for ids, ends in zip(segments, (query_seq_lengths, key_value_seq_lengths), strict=True)
@@ -98,9 +101,29 @@ def visibility(segments, mask=None, query_seq_lengths=None, key_value_seq_length
     return reference.visibility(segments, **masks)[:, None] & (True if mask is None else mask)
 
 
+def numbered(segments, pad_id=0):
+    """Ids with a number of its own for each document, and 0 at padding."""
+    numbers = np.zeros(np.shape(segments), int)
+    for row, ids in zip(numbers, segments, strict=True):
+        for _, start, length in reference.documents(ids, pad_id):
+            row[start : start + length] = start + 1
+    return np.where(np.asarray(segments) == pad_id, 0, numbers)
+
+
+def _with_places(segments, q_length, query_offset=None, local_window_size=None, **options):
+    window = local_window_size
+    left, right = window if isinstance(window, tuple) else (window, window)
+    visible = structure.whole_rows(
+        numbered(segments),
+        (left, 0 if options.get("is_causal") else right),
+        *map(options.get, ("bidirectional", "branches")),
+    )
+    return structure.from_offset(visible, 0 if query_offset is None else query_offset, q_length)
+
+
 def expected(operands, d_output, segments, **options):
     """The results that `both_passes` should give, and the keys that any head of a query sees."""
-    visible = visibility(segments, **options)
+    visible = visibility(segments, q_length=d_output.shape[1], **options)
     scale, cap = map(options.get, _LOGIT_OPTIONS)
     want = reference.attention(operands, visible, d_output, scale, cap)
     if options.get("return_residual") or options.get("return_max_logit"):
@@ -141,6 +164,26 @@ def attention(implementation, **options):
         return (results[0], dict(zip(names, results[1:], strict=True))) if names else results
 
     return attend
+
+
+def checked(implementation, operands, d_output, ids, traced, **options):
+    """Check both passes against the oracle, with NaN in whatever sees or is seen by nothing.
+
+    `ids` may be None. They and the arguments in the dict `traced` are inputs of the program.
+    """
+
+    def attend(operands, arrays):
+        return attention(implementation, **options, **arrays[1])(operands, arrays[0])
+
+    backward = has_backward(implementation)
+    oracle_ids = np.ones(operands["key"].shape[:2], int) if ids is None else ids
+    want, visible = expected(operands, d_output, oracle_ids, **options, **traced)
+    blind, unseen = ~visible.any(axis=2), ~visible.any(axis=1)
+    idle = dict(query=blind, key=unseen, value=unseen)
+    spoiled = operands | {name: with_nan_at(idle[name], operands[name]) for name in idle}
+    arguments = spoiled, (ids, traced), with_nan_at(blind, d_output)
+    program = compiled(implementation, both_passes(attend, backward), *arguments, backward=backward)
+    assert_right(program(*arguments), want, visible)
 
 
 def has_backward(implementation, uses=""):

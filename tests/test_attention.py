@@ -236,7 +236,7 @@ def test_descriptor_of_lengths_may_have_more_slots_on_one_side(implementation, s
 @pytest.mark.parametrize("options", [dict(is_causal=True), dict(local_window_size=3)], ids=str)
 def test_one_query_over_many_keys_must_say_where_it_stands(options):
     operands, d_output = (shape := Shape(batch=2, q_length=1, kv_length=64)).draw()
-    with pytest.raises(ArgumentError, match=r"bottom_right.*key_value_seq_lengths.*top_left"):
+    with pytest.raises(ArgumentError, match=r"query_offset.*bottom_right.*top_left"):
         checks.attention("xla", **options)(operands, None)
     for alignment in "top_left", "bottom_right":
         options = options | {"causal_alignment": alignment}

@@ -12,7 +12,7 @@ PACKAGE = Path(te_compat.__file__).parent
 LAYERS = (
     "text scalars environment_variables jax_ext reference",
     "segments",
-    "mask call plan",
+    "mask call plan recent_keys",
     "xla te implementations",
     "context_parallel",
     "arguments dispatch",

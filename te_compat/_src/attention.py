@@ -25,6 +25,9 @@ class Keywords(TypedDict, total=False):
     is_causal: bool
     causal_alignment: Literal["top_left", "bottom_right"] | None
     local_window_size: int | tuple[int | None, int | None] | None
+    bidirectional: ArrayLike | None
+    branches: ArrayLike | None
+    query_offset: ArrayLike | None
     scale: ArrayLike | None
     bias: ArrayLike | None
     mask: ArrayLike | None
@@ -105,6 +108,9 @@ def fused_attention(
     is_causal: bool = False,
     causal_alignment: Literal["top_left", "bottom_right"] | None = None,
     local_window_size: int | tuple[int | None, int | None] | None = None,
+    bidirectional: ArrayLike | None = None,
+    branches: ArrayLike | None = None,
+    query_offset: ArrayLike | None = None,
     scale: ArrayLike | None = None,
     bias: ArrayLike | None = None,
     mask: ArrayLike | None = None,
@@ -143,6 +149,16 @@ def fused_attention(
             is ``"top_left"``, but one query over several keys must say which it means.
         local_window_size: ``(left, right)``, or one integer for both: a query sees so many keys
             on each side of its diagonal, so ``(w, 0)`` sees ``w + 1``. A side may be None.
+        bidirectional: ``[batch, kv_length]`` integers or bools. Within a document, a run of equal
+            non-zero values is a block whose tokens all see each other, whatever causality and the
+            window say: an image, the prefix of a prefix-LM, or a frame of video. It needs causal
+            self-attention.
+        branches: ``[batch, kv_length]`` integers. A document's leading zeros are a shared prefix,
+            and each run of equal non-zero values after it is a branch. A branch sees what it would
+            in a document of the prefix and itself alone. It needs causal self-attention.
+        query_offset: An integer or ``[batch]``, which may be traced: the index among the keys of
+            each row's first query, as in a cache. Causality and the window follow it. `segments`
+            then describes the keys, and each query has the id of the key at its own index.
         scale: Multiplies the logits, and may be traced. The default is ``1 / sqrt(head_dim)``.
         bias: Added to the scaled logits; broadcasts to ``[batch, heads, q_length, kv_length]``.
         mask: Bools that broadcast like `bias`. True keeps.
@@ -154,7 +170,8 @@ def fused_attention(
         dropout_rate: The share of attention weights to drop.
         dropout_key: A typed or raw JAX key; needed if `dropout_rate` is not 0.
         context_parallel: Shards the tokens over a mesh axis. Query, key, value, bias, mask, the
-            results and a descriptor's ids are in its order. Plain ids and lengths are not.
+            results and a descriptor's ids are in its order. Plain ids, lengths,
+            `bidirectional` and `branches` are not.
         return_residual: Also return the log-sum-exp of each query's logits and sink, as
             ``float32[batch, q_length, heads]``. It is ``-inf`` for a query that sees no key.
         return_max_logit: Also return the largest visible logit with its bias, ``float32[heads]``.
@@ -171,7 +188,7 @@ def fused_attention(
         asked for, a tuple: the output, then the log-sum-exp, then the largest logit.
 
     Raises:
-        SegmentError: The ids are concrete and a row is bad.
+        SegmentError: A row is bad, and the arrays that show it are concrete.
         UnsupportedError: ``"te"`` was asked for and cannot compute this call right, or
             TransformerEngine is missing or broken.
         ArgumentError: An argument has the wrong type, shape or value.
@@ -179,7 +196,7 @@ def fused_attention(
     is_one_row = all(getattr(array, "ndim", None) == 3 for array in (query, key, value))
     if is_one_row:
         query, key, value = (jnp.expand_dims(array, 0) for array in (query, key, value))
-        segments = _as_one_row(segments)
+        segments, bidirectional, branches = _as_one_row((segments, bidirectional, branches))
     arguments = read_arguments(
         query,
         key,
@@ -190,6 +207,9 @@ def fused_attention(
         is_causal=is_causal,
         causal_alignment=causal_alignment,
         local_window_size=local_window_size,
+        bidirectional=bidirectional,
+        branches=branches,
+        query_offset=query_offset,
         scale=scale,
         bias=bias,
         mask=mask,

@@ -17,7 +17,7 @@ class Operands(NamedTuple):
     bias: jax.Array | None = None
     """Broadcasts to ``[batch, heads, q_length, kv_length]``, and has all four axes."""
     sinks: jax.Array | None = None
-    """``[heads]``. A polyfill may make it ``[batch or 1, q_length, heads]``."""
+    """``[heads]``. A polyfill may make it ``[batch, q_length, heads or 1]``."""
     seed: jax.Array | None = None
     """``uint32[2]``, present only with dropout."""
 

@@ -1,22 +1,15 @@
 """What a query sees, as one value. Both implementations, and every polyfill, take this."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from te_compat._src.segments.arrays import (
-    Array,
-    columns,
-    cummax,
-    materialized,
-    namespace,
-    put,
-    take,
-)
-from te_compat._src.segments.spans import Sizes, Spans, whole_rows
+from te_compat._src.segments.arrays import Array, columns, materialized, namespace, take
+from te_compat._src.segments.spans import Sizes, Spans, slot_of_tokens, whole_rows
+from te_compat._src.segments.structure import Structure, at_tokens
 
 
 @dataclass(frozen=True)
@@ -32,6 +25,8 @@ class Band:
     """The diagonal ends at a document's last key. False wherever that makes no difference."""
     aligned: bool = False
     """Every document is known to have as many keys as queries, as in self-attention."""
+    is_shifted: bool = False
+    """The diagonal lies where the mask's `query_offset` says, which may be in neither corner."""
 
     @property
     def causal(self) -> bool:
@@ -54,6 +49,20 @@ class KeyRanges(NamedTuple):
     first: jax.Array
     stop: jax.Array
     """One past the last key."""
+    gap: "KeyRanges | None" = None
+    """The keys of other branches, which are left out. A gap never reaches the end of its range."""
+
+    def holds(self, keys: jax.Array) -> jax.Array:
+        """`keys` has a last axis more than the ranges, and broadcasts against them."""
+        inside = (self.first[..., None] <= keys) & (keys < self.stop[..., None])
+        return inside if self.gap is None else inside & ~self.gap.holds(keys)
+
+    def without_gap(self) -> "list[KeyRanges]":
+        """The same keys, as plain ranges."""
+        if self.gap is None:
+            return [self]
+        before = KeyRanges(self.first, jnp.minimum(self.stop, self.gap.first))
+        return [before, KeyRanges(jnp.maximum(self.first, self.gap.stop), self.stop)]
 
 
 class Visibility(NamedTuple):
@@ -65,12 +74,13 @@ class Visibility(NamedTuple):
 
 @partial(
     jax.tree_util.register_dataclass,
-    data_fields=["spans", "dense", "bad_tokens"],
+    data_fields=["spans", "dense", "bad_tokens", "structure", "query_offset"],
     meta_fields=["band", "is_right_padded", "has_limit"],
 )
 @dataclass(frozen=True)
 class Mask:
-    """A query sees a key if the spans, the band and the dense mask all allow it."""
+    """A query sees a key if the spans, the band and the dense mask all allow it. A block widens
+    the band, and branches hide each other."""
 
     band: Band
     spans: Spans | None = None
@@ -83,6 +93,20 @@ class Mask:
     """Each row is known to hold one document, which starts at its first token."""
     has_limit: bool = True
     """There are about as many slots as documents. Without a limit there is one for each token."""
+    structure: Structure = field(default_factory=Structure)
+    query_offset: Array | None = None
+    """``int32[batch, 1]``: the index of the first query among the keys, if the caller gave it."""
+
+    @property
+    def has_structure(self) -> bool:
+        return any(runs is not None for runs in self.structure)
+
+    @property
+    def has_neighbouring_queries(self) -> bool:
+        """Whether each query's range of keys is known to lie one key on from that before it, or at
+        the edge of a document."""
+        is_one_document = self.spans is None or self.spans.slots == 1
+        return not self.has_structure and (is_one_document or self.query_offset is not None)
 
     def spans_for(self, sizes: Sizes) -> Spans:
         """The spans, even if one document fills each row."""
@@ -100,25 +124,42 @@ class Mask:
         return spans._replace(q_start=start, q_length=queries)
 
     def key_ranges(self, sizes: Sizes) -> KeyRanges:
-        """The keys that the spans and the band allow."""
+        """The keys that all but the dense mask allow."""
         spans, band = jax.tree.map(jnp.asarray, self.spans_for(sizes)), self.band
-        starts = spans.q_start
-        slot = cummax(put(sizes.q_length, starts, columns(starts), where=spans.q_length > 0))
-        own = Spans._make(take(field, slot) for field in spans)
-        position, first = columns(slot) - own.q_start, jnp.asarray(own.kv_start)
-        diagonal = first + position + (own.kv_length - own.q_length if band.bottom_right else 0)
-        stop = jnp.where((position >= 0) & (position < own.q_length), first + own.kv_length, 0)
-        return KeyRanges(
-            first if band.left is None else jnp.maximum(first, diagonal - band.left),
-            stop if band.right is None else jnp.minimum(stop, diagonal + band.right + 1),
-        )
+        slot = slot_of_tokens(spans.q_start, spans.q_length, sizes.q_length)
+        own = Spans._make(take(array, slot) for array in spans)
+        position, start = columns(slot) - own.q_start, jnp.asarray(own.kv_start)
+        diagonal = start + position + (own.kv_length - own.q_length if band.bottom_right else 0)
+        if band.is_shifted and self.query_offset is not None:
+            diagonal = jnp.asarray(self.query_offset) + columns(slot)
+        end = jnp.where((position >= 0) & (position < own.q_length), start + own.kv_length, 0)
+        first = start if band.left is None else diagonal - band.left
+        stop = end if band.right is None else diagonal + band.right + 1
+        blocks, branches, gap = self.structure.blocks, self.structure.branches, None
+        if branches is not None:
+            branch, _, prefix_stop = map(
+                jnp.asarray, at_tokens(branches, sizes.kv_length, diagonal)
+            )
+            gap = KeyRanges(prefix_stop, branch)
+            if band.left is not None:  # The window goes on in the prefix.
+                first = jnp.where(first < branch, first - (branch - prefix_stop), first)
+        if blocks is not None:
+            block, length = at_tokens(blocks, sizes.kv_length, diagonal)
+            inside = (block <= diagonal) & (diagonal < block + length)
+            first = jnp.where(inside, jnp.minimum(first, block), first)
+            stop = jnp.where(inside, block + length, stop)
+        first = start if band.left is None else jnp.maximum(start, first)
+        stop = end if band.right is None else jnp.minimum(end, stop)
+        if gap is not None:  # Lengths can end the keys before a query's own branch.
+            stop = jnp.where(stop <= gap.stop, jnp.minimum(stop, gap.first), stop)
+        return KeyRanges(first, stop, gap)
 
     def visibility(self, sizes: Sizes) -> Visibility:
         """All of the mask, written out. This takes memory for each pair of query and key."""
-        first, stop = (materialized(x)[:, None] for x in self.key_ranges(sizes._replace(batch=1)))
-        keys = jnp.arange(sizes.kv_length, dtype=jnp.int32)[None, None, None]
-        pairs = (first[..., None] <= keys) & (keys < stop[..., None])
+        ranges = self.key_ranges(sizes._replace(batch=1))
+        ranges = jax.tree.map(lambda x: materialized(x)[:, None], ranges)
+        pairs = ranges.holds(jnp.arange(sizes.kv_length, dtype=jnp.int32)[None, None, None])
         if self.dense is None:
-            return Visibility(pairs, first < stop)
+            return Visibility(pairs, ranges.first < ranges.stop)
         pairs &= self.dense
         return Visibility(pairs, pairs.any(axis=3))

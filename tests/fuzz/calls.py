@@ -11,6 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 import te_compat
 import te_compat.flax
+from harness.checks import PLACES
 from tests.context import ORDERS
 from tests.fuzz import problems
 from tests.meshes import modern_context, shard_map
@@ -43,6 +44,7 @@ class Program:
         with contextlib.ExitStack() as stack:
             if s.gpu == "sm80" and s.implementation == "te":
                 stack.enter_context(mock.patch(_CAPABILITY, return_value=80))
+                stack.enter_context(mock.patch(_CHUNK, 128))  # So that short rows are halved.
             if s.transform == "x64":
                 stack.callback(jax.config.update, "jax_enable_x64", jax.config.jax_enable_x64)
                 jax.config.update("jax_enable_x64", True)
@@ -62,7 +64,8 @@ class Program:
         s, found = self.s, {}
         if s.is_dense:
             return {"mask": ~problems.allowed(arrays)}
-        for side in ("q", "kv")[: 1 + s.is_cross] * bool(s.segments):
+        sides = ("kv",) if s.queries_in_a_cache else ("q", "kv")[: 1 + s.is_cross]
+        for side in sides * bool(s.segments):
             documents = arrays[f"{side}_documents"]
             found[f"{side}_ids"], _ = problems.ids_of(s, documents)
             if s.segments == "descriptor with positions":
@@ -72,6 +75,7 @@ class Program:
             "mask": s.mask,
             "q_end": s.lengths in ("both", "queries"),
             "kv_end": s.lengths in ("both", "keys"),
+            **{name: name in arrays for name in PLACES},
         }
         return found | {name: arrays[name] for name in wanted if wanted[name]}
 
@@ -185,6 +189,7 @@ class Program:
             mask=others.get("mask"),
             query_seq_lengths=others.get("q_end"),
             key_value_seq_lengths=others.get("kv_end"),
+            **{name: others.get(name) for name in PLACES},
             logits_soft_cap=s.soft_cap,
             dropout_rate=s.dropout,
             context_parallel=self.parallel,
@@ -192,7 +197,7 @@ class Program:
         )
         options = {name: value for name, value in options.items() if value is not None} | floats
         if s.entry == "attention_fn":
-            carries = s.mask is None and s.batch != s.q_length != 1
+            carries = s.mask is None and s.batch != s.q_length != 1 and not s.queries_in_a_cache
             options |= {"mask" if carries else "segments": segments, "broadcast_dropout": False}
             return {"output": te_compat.flax.attention_fn(dropout_rng=_KEY, **options)}
         extras = dict(return_residual=s.lse, return_max_logit=s.max_logit, dropout_key=_KEY)
@@ -241,4 +246,5 @@ class Program:
 
 
 _CAPABILITY = "te_compat._src.te.bindings.compute_capability"
+_CHUNK = "te_compat._src.te.polyfills.halved_rows.CHUNK"
 _KEY = np.uint32([0, 1])

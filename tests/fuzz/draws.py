@@ -47,6 +47,8 @@ CHOICES = dict(
     other_route=(False, False, False, True),
     data=tuple(range(50)),
     uneven=(False, True),
+    structure=(None, None, None, None, "bidirectional", "branches", "bidirectional branches"),
+    queries_in_a_cache=(None, None, None, None, None, None, 1, 1, 6, 24),
 )
 PLAINEST = {name: values[0] for name, values in CHOICES.items()}
 

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from harness import structure
 from tests.fuzz.draws import PLAINEST
 
 MOST_DOCUMENTS = 3
@@ -17,13 +18,14 @@ MOST_DOCUMENTS = 3
 def settle(chosen):
     """All choices, with those made plain that the others leave no room for."""
     s = SimpleNamespace(**PLAINEST | chosen)
+    _settle_places(s)
     # Only inside a program can an axis be sharded that its devices do not divide.
     s.uneven = s.uneven and s.mesh in ("auto", "in context") and s.transform != "eager"
     if s.uneven:
         s.batch -= s.batch == 4
         s.q_length -= s.q_length > 1 and not s.strategy
     s.kv_length = s.kv_length or s.q_length
-    s.is_cross = s.kv_length != s.q_length
+    s.is_cross = s.kv_length != s.q_length and not s.queries_in_a_cache
     if s.implementation == "te":
         s.soft_cap, s.dtype = None, s.dtype.replace("float32", "bfloat16")
     if s.entry != "fused_attention":
@@ -47,6 +49,17 @@ def settle(chosen):
     if s.bad_row:  # A concrete one would raise.
         s.limit, s.transform = MOST_DOCUMENTS, s.transform.replace("eager", "jit")
     return s
+
+
+def _settle_places(s):
+    s.runs = (s.structure or "").split()
+    if s.runs or s.queries_in_a_cache:
+        s.entry, s.alignment = s.entry.replace("layer", "fused_attention"), None
+    if s.runs:
+        s.is_causal, s.kv_length = True, None
+    if s.queries_in_a_cache:
+        s.q_length, s.kv_length = s.queries_in_a_cache, s.kv_length or 288
+        s.segments = s.segments and ("ids" if s.strategy else s.segments)
 
 
 def _settle_layer(s):
@@ -108,11 +121,22 @@ def _draw_row(s, rng, index):
         "d_lse": rng.normal(size=(s.q_length, heads)).astype(np.float32),
     }
     is_bad = s.bad_row and index == 1
-    row["q_documents"] = _documents(s, rng, s.q_length, is_bad)
-    row["kv_documents"] = _documents(s, rng, s.kv_length) if s.is_cross else row["q_documents"]
+    if s.queries_in_a_cache:
+        row["kv_documents"] = _documents(s, rng, s.kv_length, is_bad)
+        row["query_offset"] = at = np.int32(rng.integers(s.kv_length - s.q_length + 1))
+        row["q_documents"] = row["kv_documents"][at : at + s.q_length]
+    else:
+        row["q_documents"] = _documents(s, rng, s.q_length, is_bad)
+        row["kv_documents"] = _documents(s, rng, s.kv_length) if s.is_cross else row["q_documents"]
+    for name in s.runs:
+        (row[name],) = structure.random_runs(
+            rng, row["kv_documents"][None], as_branches=name == "branches"
+        )
     ends = [np.int32(rng.integers(n // 2, n + 1)) for n in (s.q_length, s.kv_length)]
     row["q_end"] = ends[0] if s.lengths in ("both", "queries") else np.int32(s.q_length)
-    row["kv_end"] = ends[s.is_cross] if s.lengths in ("both", "keys") else np.int32(s.kv_length)
+    row["kv_end"] = (
+        ends[s.kv_length != s.q_length] if s.lengths in ("both", "keys") else np.int32(s.kv_length)
+    )
     if s.bias:
         row["bias"] = _bias(s, rng, like_logits(s.bias))
     if s.mask not in (None, "padding"):
@@ -170,6 +194,13 @@ def allowed(arrays):
 def visible(s, arrays):
     """What is allowed and lies in the band around its diagonal."""
     everything = allowed(arrays)
+    left, right = s.window or (None, None)
+    right = 0 if s.is_causal else right
+    if s.runs or s.queries_in_a_cache:
+        runs = map(arrays.get, ("bidirectional", "branches"))
+        whole = structure.whole_rows(arrays["kv_documents"], (left, right), *runs)
+        own = structure.from_offset(whole, arrays.get("query_offset", 0), s.q_length)
+        return everything & own[:, None]
     queries, keys = real_documents(arrays)
     if s.is_dense:  # The layer has one diagonal for each row.
         queries, keys = everything.any(axis=(1, 3)), everything.any(axis=(1, 2))
@@ -180,6 +211,4 @@ def visible(s, arrays):
             i, j = np.flatnonzero(queries[row] == number), np.flatnonzero(keys[row] == number)
             shift = 0 if s.is_dense and not corner else j[corner] - i[corner]
             ahead[row, 0, i] = np.arange(s.kv_length) - i[:, None] - shift
-    left, right = s.window or (None, None)
-    right = 0 if s.is_causal else right
     return everything & (left is None or ahead >= -left) & (right is None or ahead <= right)

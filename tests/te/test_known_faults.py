@@ -108,7 +108,7 @@ def test_the_withdrawn_cudnn_is_refused_with_its_link(machine):
 def test_offsets_that_overflow_are_refused(machine):
     machine.cudnn = (9, 4, 0)
     shape = Shape(batch=8, q_length=2**15, heads=64, qk_dim=128)
-    ids = jax.ShapeDtypeStruct((8, 2**15), jnp.int32)
+    ids = (jax.ShapeDtypeStruct((8, 2**15), jnp.int32),) * 2  # Self-attention would be halved.
     with pytest.raises(UnsupportedError, match="offsets overflow"):
         trace(shape, ids, backward=False, max_segments_per_seq=8)
 
@@ -170,6 +170,7 @@ def test_a_refusal_for_determinism_names_the_variable(machine, monkeypatch, gpu,
 def test_deterministic_packed_training_takes_no_terabytes(machine, monkeypatch):
     monkeypatch.setenv("NVTE_ALLOW_NONDETERMINISTIC_ALGO", "0")
     shape, ids = Shape(4, 32768, heads=32, qk_dim=128), jax.ShapeDtypeStruct((4, 32768), jnp.int32)
+    ids = ids, ids  # Self-attention would be halved.
     with pytest.raises(UnsupportedError, match="set CUDNN_FRONTEND_ATTN_DP_WORKSPACE_LIMIT=0"):
         trace(shape, ids, max_segments_per_seq=16)
     monkeypatch.setenv("CUDNN_FRONTEND_ATTN_DP_WORKSPACE_LIMIT", "0")
@@ -249,6 +250,7 @@ def test_the_faults_of_ck(plans):
 @pytest.mark.usefixtures("gfx942")
 def test_ck_gets_no_call_whose_scratch_memory_is_quadratic(monkeypatch):
     shape, ids = Shape(2, 8192, heads=32, qk_dim=128), jax.ShapeDtypeStruct((2, 8192), jnp.int32)
+    ids = ids, ids  # Self-attention would be halved.
     trace(shape, ids)
     monkeypatch.setenv("NVTE_CK_IS_V3_ATOMIC_FP32", "0")
     trace(shape, ids, max_segments_per_seq=16)

@@ -15,6 +15,7 @@ from harness.checks import Shape
 from harness.environment import current
 from te_compat import UnsupportedError, segment_descriptor
 from te_compat._src.te import bindings
+from te_compat._src.te.polyfills import halved_rows
 from te_compat.flax import DotProductAttention
 
 pytestmark = pytest.mark.te
@@ -90,7 +91,9 @@ def implementation():
 @pytest.mark.thorough
 def test_a_mask_that_would_be_too_large_is_refused_and_the_way_out_works(a100):
     x = jax.ShapeDtypeStruct((8, 8192, 32, 64), jnp.bfloat16)
-    arguments = dict(query=x, key=x, value=x), jax.ShapeDtypeStruct((8, 8192), jnp.int32)
+    ids = jax.ShapeDtypeStruct((8, 8192), jnp.int32)
+    assert jax.eval_shape(checks.attention("te"), dict(query=x, key=x, value=x), ids).ndim == 4
+    arguments = dict(query=x, key=x, value=x), (ids, ids)  # Cross-attention cannot be halved.
     with pytest.raises(UnsupportedError, match=r'(?s)2\*\*31 logits.*sm80.*\("te", "xla"\)'):
         jax.eval_shape(checks.attention("te"), *arguments)
     assert jax.eval_shape(checks.attention(("te", "xla")), *arguments).shape == x.shape
@@ -150,3 +153,29 @@ def test_a_window_is_closed_for_a_gate_that_takes_no_open_one(monkeypatch, plans
     got = run(checks.attention("te", local_window_size=window), operands, ids, d_output)
     checks.assert_right(got, *checks.expected(operands, d_output, ids, local_window_size=window))
     assert ("a bound on both sides of the window" in plans[-1].polyfills) != current.before("2.12")
+
+
+@pytest.mark.parametrize(
+    ("length", "window"),
+    [
+        (600, (None, 0)),
+        *(
+            pytest.param(*case, marks=pytest.mark.thorough)
+            for case in [(600, (300, 0)), (1100, (40, None))]
+        ),
+    ],
+    ids=str,
+)
+@pytest.mark.usefixtures("fresh_plans")
+def test_long_packed_rows_are_halved(a100, monkeypatch, plans, record_outcome, length, window):
+    monkeypatch.setattr(halved_rows, "CHUNK", 128)
+    shape, rng = (
+        Shape(q_length=length, kv_heads=2, extras={"sinks": (4,)}),
+        np.random.default_rng(3),
+    )
+    ids = checks.random_ids(rng, shape, 9)
+    ids[0], ids[1, :256], ids[1, 256:258] = 1, 5, 6
+    ids[1] = np.maximum(ids[1], 0)
+    checks.checked("te", *shape.draw(), ids, {}, local_window_size=window, return_residual=True)
+    assert "rows halved down to small dense masks" in plans[-1].polyfills
+    record_outcome("A100's route, long rows")

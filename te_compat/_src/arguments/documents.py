@@ -1,6 +1,6 @@
 """The arguments that say where documents end: lengths, and concrete ids with holes."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ from te_compat._src.segments import holes
 from te_compat._src.segments.arrays import (
     Array,
     as_array,
+    columns,
     last_before,
     materialized,
     namespace,
@@ -44,28 +45,32 @@ def read_row_lengths(query: Any, key: Any, sizes: Sizes) -> RowLengths:
     return RowLengths(queries, read("key_value_seq_lengths", key, sizes.kv_length))
 
 
-class Filled(NamedTuple):
-    source: Source | None
-    dense: jax.Array | None
-
-
-def fill_holes(source: Source | None, dense: jax.Array | None, order: Order | None) -> Filled:
-    """Padding inside a document gets the document's id, and the dense mask hides it."""
+def find_holes(source: Source | None) -> list[Array] | None:
+    """For each side, the padding inside documents. None unless concrete ids have any."""
     if not isinstance(source, Segments) or source.positions is not None:
-        return Filled(source, dense)
+        return None
     if not on_host(*source.sides):
-        return Filled(source, dense)
+        return None
     sides = classify(source.sides, source.pad_id)
-    gaps = [holes.find(side) for side in sides]
+    found = [holes.find(side) for side in sides]
     # A row with another fault stays as it is, so that the error names that fault.
-    if not any(map(np.any, gaps)) or any(x.rows.any() for side in sides for x in side.faults):
-        return Filled(source, dense)
-    filled = tuple(
-        np.where(gap, take(given, last_before(side.real)), given)
-        for given, side, gap in zip(source.sides, sides, gaps, strict=True)
-    )
-    gaps = order.reorder_sides(gaps) if order else gaps
+    has_fault = any(fault.rows.any() for side in sides for fault in side.faults)
+    return found if any(map(np.any, found)) and not has_fault else None
+
+
+def filled(values: Array, in_hole: Array) -> Array:
+    """A hole gets the value of the token before it."""
+    return take(values, np.where(in_hole, last_before(~in_hole), columns(in_hole)))
+
+
+def hiding_holes(
+    in_holes: list[Array], q_length: int, query_offset: Array | None, order: Order | None
+) -> jax.Array:
+    """The dense mask that hides them, as queries and as keys."""
+    sides = [~in_holes[0], ~in_holes[-1]]
+    if query_offset is not None:
+        sides[0] = take(sides[1], query_offset[:, None] + np.arange(q_length, dtype=np.int32)[None])
+    sides = order.reorder_sides(sides) if order else sides
     # Without the barrier, XLA would fold the whole mask into a constant.
-    queries, keys = (materialized(jnp.asarray(~gap)) for gap in (gaps[0], gaps[-1]))
-    real = queries[:, None, :, None] & keys[:, None, None]
-    return Filled(source._replace(sides=filled), real if dense is None else real & dense)
+    queries, keys = (materialized(jnp.asarray(side)) for side in sides)
+    return queries[:, None, :, None] & keys[:, None, None]

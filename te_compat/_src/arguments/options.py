@@ -20,7 +20,13 @@ def read_dropout_rate(value: Any) -> float:
 
 
 def read_band(
-    sizes: Sizes, is_causal: Any, causal_alignment: Any, local_window_size: Any, *, aligned: bool
+    sizes: Sizes,
+    is_causal: Any,
+    causal_alignment: Any,
+    local_window_size: Any,
+    *,
+    aligned: bool,
+    has_offset: bool,
 ) -> Band:
     q_length, kv_length = sizes.q_length, sizes.kv_length
     longest = max(q_length, kv_length)
@@ -31,15 +37,24 @@ def read_band(
     if scalars.flag("is_causal", is_causal):
         right = 0
     banded = (left, right) != (None, None)
+    if has_offset:
+        if causal_alignment is not None:
+            raise ArgumentError(
+                f"query_offset and causal_alignment={causal_alignment!r} both say where the "
+                "queries stand. Pass one of them."
+            )
+        return Band(left, right, is_shifted=banded)
     if causal_alignment is not None:
         scalars.choice("causal_alignment", causal_alignment, "top_left", "bottom_right")
     elif banded and q_length == 1 < kv_length:
         raise ArgumentError(
             f"One query over {kv_length} keys may stand at the first key or at the last, and "
-            "causality or a window depends on which. To decode, pass "
-            'causal_alignment="bottom_right", with key_value_seq_lengths if the cache is not full. '
-            'For the first key, pass causal_alignment="top_left".'
+            "causality or a window depends on which. To decode, pass its index among the keys as "
+            'query_offset. For the last key pass causal_alignment="bottom_right", and for the '
+            'first causal_alignment="top_left".'
         )
+    if causal_alignment == "bottom_right" and q_length == 1 < kv_length:
+        return Band() if left is None else Band(left, 0, bottom_right=True)  # No key is later.
     return Band(left, right, causal_alignment == "bottom_right" and banded and not aligned, aligned)
 
 

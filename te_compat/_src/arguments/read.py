@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from te_compat._src import scalars
-from te_compat._src.arguments.documents import fill_holes, read_row_lengths
+from te_compat._src.arguments.documents import filled, find_holes, hiding_holes, read_row_lengths
 from te_compat._src.arguments.operands import read_dense_mask, read_operands
 from te_compat._src.arguments.options import (
     read_band,
@@ -15,6 +15,7 @@ from te_compat._src.arguments.options import (
     read_options,
     with_traced_scale,
 )
+from te_compat._src.arguments.structure import Places, read_marks, read_query_offset
 from te_compat._src.call import Operands, Options
 from te_compat._src.context_parallel import sharding
 from te_compat._src.context_parallel.settings import (
@@ -26,13 +27,15 @@ from te_compat._src.context_parallel.settings import (
 from te_compat._src.implementations import Choice, read_implementations
 from te_compat._src.mask import Band
 from te_compat._src.segments.arrays import is_traced
-from te_compat._src.segments.sources import Source, read_source
+from te_compat._src.segments.sources import Segments, Source, read_source
 from te_compat._src.segments.spans import RowLengths
+from te_compat._src.segments.structure import Marks
+from te_compat.errors import ArgumentError
 
 
 @partial(
     jax.tree_util.register_dataclass,
-    data_fields=["operands", "segments", "lengths", "dense"],
+    data_fields=["operands", "segments", "lengths", "places", "dense"],
     meta_fields=["max_segments", "band", "options", "context_parallel", "choice"],
 )
 @dataclass(frozen=True)
@@ -42,6 +45,7 @@ class Arguments:
     operands: Operands
     segments: Source | None
     lengths: RowLengths
+    places: Places
     dense: jax.Array | None
     max_segments: int | None
     band: Band
@@ -61,6 +65,9 @@ def read_arguments(
     is_causal: Any = False,
     causal_alignment: Any = None,
     local_window_size: Any = None,
+    bidirectional: Any = None,
+    branches: Any = None,
+    query_offset: Any = None,
     scale: Any = None,
     bias: Any = None,
     mask: Any = None,
@@ -96,23 +103,47 @@ def read_arguments(
     if parallel:
         sharding.check(parallel, operands)
     lengths = read_row_lengths(query_seq_lengths, key_value_seq_lengths, sizes)
-    source = None if segments is None else read_source(segments, pad_id, sizes)
-    filled = fill_holes(source, dense, order_of(parallel) if parallel else None)
-    if parallel and not lengths.are_equal:
-        # Steps need the same documents on both sides. Every strategy takes the same order.
+    offset = read_query_offset(query_offset, sizes, segments)
+    has_offset = offset is not None
+    marks = {
+        name: read_marks(name, value, sizes, has_offset=has_offset)
+        for name, value in [("bidirectional", bidirectional), ("branches", branches)]
+    }
+    described = sizes._replace(q_length=sizes.kv_length) if has_offset else sizes
+    source = None if segments is None else read_source(segments, pad_id, described)
+    if isinstance(source, Segments) and (holes := find_holes(source)):
+        source = source._replace(sides=tuple(map(filled, source.sides, holes)))
+        marks = jax.tree.map(lambda values: filled(values, holes[-1]), marks)
+        real = hiding_holes(holes, sizes.q_length, offset, order_of(parallel) if parallel else None)
+        dense = real if dense is None else real & dense
+    marked = jax.tree.map(Marks.of, marks)
+    places = Places(marked["bidirectional"], marked["branches"], offset)
+    if parallel and (places.are_given or not lengths.are_equal):
+        # Steps need plain documents, the same on both sides. Every strategy takes the same order.
         parallel = replace(parallel, strategy="all_to_all")
-    if filled.source is None or runs_in_steps(parallel):
-        # A ring or an all-gather checks at run time that the two sides have the same documents.
-        aligned = sizes.q_length == sizes.kv_length and lengths.are_equal
+    if source is None or places.are_given or runs_in_steps(parallel):
+        # These check at run time that the two sides have the same documents.
+        aligned = sizes.q_length == sizes.kv_length and lengths.are_equal and not has_offset
     else:
-        aligned = filled.source.is_self_attention and lengths.are_equal
+        aligned = source.is_self_attention and lengths.are_equal
+    band = read_band(
+        sizes,
+        is_causal,
+        causal_alignment,
+        local_window_size,
+        aligned=aligned,
+        has_offset=has_offset,
+    )
+    for name, values in marks.items():
+        _require_causal_self_attention(name, values, band)
     return Arguments(
         operands=operands,
-        segments=filled.source,
+        segments=source,
         lengths=lengths,
-        dense=filled.dense,
+        places=places,
+        dense=dense,
         max_segments=max_segments,
-        band=read_band(sizes, is_causal, causal_alignment, local_window_size, aligned=aligned),
+        band=band,
         options=read_options(
             operands,
             scale=scale,
@@ -125,3 +156,13 @@ def read_arguments(
         context_parallel=parallel,
         choice=choice,
     )
+
+
+def _require_causal_self_attention(name: str, values: Any, band: Band) -> None:
+    if values is not None and not band.causal:
+        raise ArgumentError(f"{name} needs causal attention. Pass is_causal=True.")
+    if values is not None and band.bottom_right:
+        raise ArgumentError(
+            f'{name} needs each query to stand at its own key, but causal_alignment="bottom_right" '
+            "moves the queries if their lengths differ from the keys'. Leave it out."
+        )

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 
 from te_compat._src.context_parallel.orders import Order
 from te_compat._src.jax_ext.partitioning import MeshAxes
+from te_compat._src.mask import Mask
 from te_compat._src.segments.spans import Spans
 from te_compat._src.te.buffers import Inputs
 from te_compat._src.te.kernel_call import KernelCall
@@ -69,6 +70,7 @@ class InSteps(abc.ABC):
         return {
             "bias": call.has_bias,
             "a dense mask": call.has_mask,
+            "blocks or branches": call.has_structure,
             "dropout": call.options.dropout_rate,
             "cross-attention": not band.aligned,
             "a window that reaches past the diagonal": band.has_window and not band.causal,
@@ -91,6 +93,9 @@ class InSteps(abc.ABC):
 
     def position(self, token: jax.Array, length: int) -> jax.Array:
         return self.order.position(token, length)
+
+    def spans(self, call: KernelCall, mask: Mask) -> dict[str, Spans]:
+        return {}
 
     def parts(self, call: KernelCall, inputs: Inputs, over: MeshAxes) -> list[Part]:
         assert inputs.spans is not None and inputs.rank is not None

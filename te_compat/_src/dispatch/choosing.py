@@ -10,6 +10,7 @@ from te_compat._src.context_parallel import sharding
 from te_compat._src.context_parallel.settings import ContextParallel, order_of
 from te_compat._src.dispatch import bad_rows, fallback
 from te_compat._src.implementations import Choice, Implementation
+from te_compat._src.jax_ext.control_flow import if_differentiated
 from te_compat._src.mask import Mask
 from te_compat._src.plan import Plan
 from te_compat.errors import UnsupportedError
@@ -60,7 +61,7 @@ def on_first_that_serves(
         if not choice.is_default:
             raise refusal
         # By default, a program that needs no gradient keeps the kernel.
-        return fallback.if_differentiated(on_this, partial(on_next, refusal), call)
+        return if_differentiated(on_this, partial(on_next, refusal))(call.operands, call.mask)
     except UnsupportedError as error:
         # By default, a missing or broken installation is an error.
         if not has_next or (choice.is_default and not implementation.is_installed()):

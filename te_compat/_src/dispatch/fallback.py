@@ -3,15 +3,9 @@
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
-import jax
-
-from te_compat._src.call import Call, Operands, Results
+from te_compat._src.call import Call
 from te_compat._src.jax_ext import lowering
-from te_compat._src.jax_ext.flags import standard_flags
-from te_compat._src.mask import Mask
-from te_compat._src.plan import Attend
 from te_compat.errors import FallbackWarning, UnsupportedError
 
 _already_said: set[str] = set()
@@ -23,22 +17,6 @@ def warn(refusal: UnsupportedError) -> None:
     if message not in _already_said:
         warnings.warn(message, FallbackWarning, stacklevel=2)
         _already_said.add(message)
-
-
-def if_differentiated(usual: Attend, instead: Attend, call: Call) -> Results:
-    """Run `call` on `usual`, but both passes on `instead` where a gradient is asked for."""
-
-    @standard_flags()
-    def forward(operands: Operands, mask: Mask) -> tuple[Results, Any]:
-        return jax.vjp(instead, operands, mask)
-
-    @standard_flags()
-    def backward(pull_back: Any, cotangent: Results) -> Any:
-        return pull_back(cotangent)
-
-    function = jax.custom_vjp(standard_flags()(usual))
-    function.defvjp(forward, backward)
-    return function(call.operands, call.mask)
 
 
 def warning_on_a_gpu(call: Call) -> Call:

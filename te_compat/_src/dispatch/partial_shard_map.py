@@ -61,7 +61,7 @@ def attend(
     of_operands = Operands(
         tensor, tensor, tensor, bias=like_logits(operands.bias), sinks=spec(heads)
     )
-    of_mask = replace(mask, spans=rows, dense=like_logits(mask.dense), bad_tokens=rows)
+    of_mask = replace(jax.tree.map(lambda _: rows, mask), dense=like_logits(mask.dense))
     (output, lse), max_logit = nested_shard_map(
         run,
         (operands._replace(seed=None), (operands.seed, mask)),

@@ -1,21 +1,44 @@
-"""One trip count or condition for all examples under ``vmap``.
+"""Choices that hold under JAX's transformations."""
 
-With a trip count for each example, ``vmap`` copies a loop's whole state at every step. With a
-condition for each, it runs both branches, and inside a ``shard_map`` that fails to trace.
-"""
-
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import jax
 from jax.custom_batching import custom_vmap
 
+from te_compat._src.jax_ext.flags import standard_flags
+
+_Result = TypeVar("_Result")
+
 
 @custom_vmap
 def max_over_examples(array: jax.Array) -> jax.Array:
-    """``array.max()``, and under ``vmap`` the largest of all examples."""
+    """``array.max()``, and under ``vmap`` the largest of all examples.
+
+    With a trip count for each example, ``vmap`` copies a loop's whole state at every step. With a
+    condition for each, it runs both branches, and inside a ``shard_map`` that fails to trace.
+    """
     return array.max()
 
 
 @max_over_examples.def_vmap
 def _max_of_all(size: int, batched: Any, array: jax.Array) -> tuple[jax.Array, bool]:
     return max_over_examples(array), False
+
+
+def if_differentiated(
+    usual: Callable[..., _Result], instead: Callable[..., _Result]
+) -> Callable[..., _Result]:
+    """A function that runs `usual`, but both passes of `instead` where a gradient is asked for."""
+
+    @standard_flags()
+    def forward(*arguments: Any) -> tuple[_Result, Any]:
+        return jax.vjp(instead, *arguments)
+
+    @standard_flags()
+    def backward(pull_back: Any, cotangent: _Result) -> Any:
+        return pull_back(cotangent)
+
+    function = jax.custom_vjp(standard_flags()(usual))
+    function.defvjp(forward, backward)
+    return function

@@ -62,7 +62,7 @@ def place(operands: Sequence[Any], labels: Sequence[str]) -> Placement:
     pairs = zip(words, cuts, strict=True)
     mesh_axes = {label: dividing(label, axes) for label, axes in pairs if label != UNSHARDED}
     placement = Placement(mesh, mesh_axes)
-    if RANKS not in mesh_axes:
+    if sizes.get(RANKS, 1) == 1:
         for label, axes in zip(words, cuts, strict=True):
             for axis in axes * (label == UNSHARDED):
                 _move_to_heads_or_batch(placement, axis, sizes)

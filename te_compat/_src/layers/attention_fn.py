@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, ParamSpec
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from te_compat._src.attention import Keywords, fused_attention
@@ -14,6 +15,7 @@ from te_compat._src.jax_ext.flags import standard_flags
 from te_compat._src.layers import flax_masks
 from te_compat._src.segments.arrays import as_array
 from te_compat._src.segments.sources import is_descriptor
+from te_compat._src.segments.spans import Sizes
 from te_compat._src.segments.types import SegmentsLike
 from te_compat.errors import ArgumentError, UnsupportedError
 
@@ -130,9 +132,15 @@ def _attention_fn(
         if carried is not None and segments is not None:
             raise ArgumentError("Both mask and segments hold segments. Pass one of them.")
         segments = _with_one_batch_axis(segments if carried is None else carried, batch)
-        if mask is not None and query.shape[-3] == 1 < key.shape[-3]:
-            window, is_causal = options.pop("local_window_size", None), False
-            mask = flax_masks.for_decoding(mask, key.shape[-3], window)
+        for name in {"bidirectional", "branches"} & set(options):
+            options[name] = _with_one_batch_axis(options[name], batch)
+        offset = options.get("query_offset")
+        if offset is not None and len(batch) > 1 and np.shape(offset) == batch:
+            options["query_offset"] = as_array("query_offset", offset).reshape(-1)
+        mask = None if mask is None else _flattened(mask, batch)
+        if mask is not None and offset is None and query.shape[-3] == 1 < key.shape[-3]:
+            is_causal, sizes = False, Sizes(math.prod(batch), 1, key.shape[-3])
+            options = flax_masks.for_decoding(mask, sizes, options)
         query, key, value = (_flattened(x.astype(dtype), batch) for x in (query, key, value))
         output = fused_attention(
             query,
@@ -140,7 +148,7 @@ def _attention_fn(
             value,
             segments,
             bias=None if bias is None else _flattened(jnp.asarray(bias), batch),
-            mask=None if mask is None else _flattened(mask, batch),
+            mask=mask,
             is_causal=is_causal,
             dropout_rate=rate,
             dropout_key=dropout_rng if rate else None,

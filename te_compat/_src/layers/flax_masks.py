@@ -6,9 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from te_compat._src.arguments.documents import read_row_lengths
 from te_compat._src.arguments.options import read_window
 from te_compat._src.segments.arrays import as_array, is_traced
 from te_compat._src.segments.sources import is_descriptor
+from te_compat._src.segments.spans import Sizes
 from te_compat.errors import ArgumentError
 
 
@@ -57,10 +59,17 @@ def _ambiguous(mask: Any, query: Any) -> ArgumentError:
     )
 
 
-def for_decoding(keeps: jax.Array, kv_length: int, window: Any) -> jax.Array:
-    """While a layer decodes, its mask is the causal one, so the query stands at its last key."""
-    left, _ = read_window(window)
+def for_decoding(keeps: jax.Array, sizes: Sizes, options: dict[str, Any]) -> dict[str, Any]:
+    """The options for one query under the 4-axis mask `keeps`. While a layer decodes, its mask is
+    the causal one, so the query stands at its last key."""
+    left, _ = read_window(options.get("local_window_size"))
     if left is None:
-        return keeps
-    keys = jnp.arange(kv_length)
-    return keeps & (keys >= jnp.where(keeps, keys, 0).max(axis=-1, keepdims=True) - left)
+        return options | {"local_window_size": None}
+    keys = jnp.arange(sizes.kv_length, dtype=jnp.int32)[None, None, None]
+    ends = jnp.broadcast_to(jnp.where(keeps, keys + 1, 0).max(axis=(1, 2, 3)), (sizes.batch,))
+    given = read_row_lengths(None, options.get("key_value_seq_lengths"), sizes).key
+    return options | {
+        "local_window_size": (left, 0),
+        "causal_alignment": "bottom_right",
+        "key_value_seq_lengths": ends if given is None else jnp.minimum(ends, given),
+    }

@@ -42,9 +42,10 @@ def over_limit(count: Array, limit: int | None, side: str) -> list[RowFault]:
 
 
 def unequal_sides(*pairs: tuple[Array, Array]) -> RowFault:
-    """A ring or an all-gather needs self-attention, which traced sides show only at run time."""
+    """Some calls need self-attention, which traced sides show only at run time."""
     return RowFault(
         functools.reduce(operator.or_, ((q != kv).any(axis=1) for q, kv in pairs)),
-        lambda _: "queries and keys have different documents, under context parallelism",
-        'Cross-attention needs strategy="all_to_all".',
+        lambda _: "queries and keys have different documents, in a call that needs self-attention",
+        'Cross-attention needs strategy="all_to_all" under context parallelism, and takes no '
+        "bidirectional, branches or query_offset.",
     )

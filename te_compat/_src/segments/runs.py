@@ -74,7 +74,11 @@ class Runs(NamedTuple):
 
 
 def find_runs(ids: Ids) -> Runs:
-    opens = ids.real & ~(previous(ids.real) & (previous(ids.values) == ids.values))
+    goes_on = previous(ids.real) & (previous(ids.values) == ids.values)
+    return runs_that_open_at(ids, ids.real & ~goes_on)
+
+
+def runs_that_open_at(ids: Ids, opens: Array) -> Runs:
     opened = cumsum(opens)
     return Runs(ids, opens, namespace(opens).where(ids.real, opened, 0), opened[:, -1])
 

@@ -21,6 +21,11 @@ class Sizes(NamedTuple):
     q_length: int
     kv_length: int
 
+    @property
+    def is_decoding(self) -> bool:
+        """One query or a few speculative ones, over more keys."""
+        return self.q_length <= 16 and self.q_length < self.kv_length
+
 
 class RowLengths(NamedTuple):
     """How many of each row's tokens count, as ``int32[batch]``. None means all."""
@@ -82,6 +87,10 @@ class Spans(NamedTuple):
             kv_length=cut(self.kv_start, self.kv_length, lengths.key),
         ).only(np.ones((1, 1), bool))
 
+    def of_keys(self) -> "Spans":
+        """The spans of self-attention among the keys."""
+        return Spans(self.kv_start, self.kv_length, self.kv_start, self.kv_length)
+
     def covers(self, q_length: int) -> Array:
         """``bool[batch, q_length]``: the queries that lie in a document."""
         ends = put(q_length, self.q_start, self.q_start + self.q_length, where=self.q_length > 0)
@@ -93,6 +102,16 @@ class Documents(NamedTuple):
     bad_tokens: Array | None
     """``int32[batch, 2]``: the first token of a bad row that gets NaN, and one past the last. The
     range of a good row is empty. None for concrete ids, where a bad row has raised an error."""
+
+    def without(self, bad: Array, real: Array) -> "Documents":
+        """With further bad rows, as for `without_bad_rows`."""
+        if on_host(bad):
+            return self
+        found = without_bad_rows(self.spans, bad, real)
+        if self.bad_tokens is None:
+            return found
+        tokens = namespace(bad).where(bad[:, None], found.bad_tokens, self.bad_tokens)
+        return found._replace(bad_tokens=tokens)
 
 
 def without_bad_rows(spans: Spans, bad: Array, real: Array) -> Documents:
@@ -113,6 +132,11 @@ def without_bad_rows(spans: Spans, bad: Array, real: Array) -> Documents:
 def is_bad_token(bad_tokens: Array, positions: Array) -> Array:
     """``bool[batch, tokens]``, for the tokens at `positions`, ``int32[batch or 1, tokens]``."""
     return (bad_tokens[:, :1] <= positions) & (positions < bad_tokens[:, 1:])
+
+
+def slot_of_tokens(start: Array, length: Array, tokens: int) -> Array:
+    """``int32[batch, tokens]``: the last used slot that starts at or before each token, else 0."""
+    return cummax(put(tokens, start, columns(start), where=length > 0))
 
 
 def whole_rows(sizes: Sizes) -> Spans:

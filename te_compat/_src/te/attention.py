@@ -32,7 +32,7 @@ def plan(call: Call, split: Split | None) -> Plan:
         extra_pass=extra_pass,
         untried=route.untried,
         backward_refusal=route.backward_refusal,
-        marks_bad_rows=not any(used.polyfill.run for used in route.polyfills),
+        marks_bad_rows=all(x.keeps_output or not x.run for x, _ in route.polyfills),
     )
 
 

@@ -25,6 +25,8 @@ class Inputs(NamedTuple):
     shards draw different masks."""
     rank: jax.Array | None = None
     """If the call is split, ``int32[batch, ranks]``: the number of each rank."""
+    spans_of_parts: dict[str, Spans] | None = None
+    """What the split has asked for."""
 
 
 class Outputs(NamedTuple):

@@ -15,6 +15,8 @@ def describe(call: Call, split: Split | None) -> KernelCall:
     _, kv_length, kv_heads, v_dim = operands.value.shape
     starts = () if mask.is_right_padded or spans is None else (spans.q_start, spans.kv_start)
     dense = [array for array in (operands.bias, mask.dense) if array is not None]
+    blocks, branches = mask.structure
+    is_many = q_length > 1 and not operands.sizes.is_decoding
     return KernelCall(
         options=replace(call.options, returns_max_logit=False),
         band=mask.band,
@@ -35,6 +37,11 @@ def describe(call: Call, split: Split | None) -> KernelCall:
         has_sinks=operands.sinks is not None,
         starts_at_zero=on_host(*starts) and not any(start.any() for start in starts),
         is_quadratic=any(array.shape[2:] == (q_length, kv_length) for array in dense),
+        is_by_key=is_many and all(array.shape[2] == 1 for array in dense),
+        is_by_head=any(array.shape[1] > 1 for array in dense),
+        block_slots=0 if blocks is None else blocks.start.shape[1],
+        branch_slots=0 if branches is None else branches.start.shape[1],
+        has_neighbouring_queries=mask.has_neighbouring_queries,
         devices=call.devices,
         split=split,
     )

@@ -23,7 +23,7 @@ from te_compat._src.te.kernel_call import KernelCall
 def attend(
     call: KernelCall, backward_refusal: Refusal | None, operands: Operands, mask: Mask
 ) -> Results:
-    call = replace(call, fills_rows=mask.spans is None)
+    call = replace(call, has_clean_padding=mask.spans is None)
     inputs, known = meshes.vary_together(_inputs(call, operands, mask)), None
     if call.keeps_lse or call.options.dropout_rate:
         # These run the same forward pass with or without a gradient, so it can stand outside the
@@ -54,7 +54,10 @@ def _inputs(call: KernelCall, operands: Operands, mask: Mask) -> Inputs:
     inputs = Inputs(
         *operands.qkv, bias=bias, sinks=sinks, spans=spans, bad_tokens=mask.bad_tokens, seeds=seeds
     )
-    return merging.by_rank(call.split, inputs) if call.split else inputs
+    if call.split is None:
+        return inputs
+    of_parts = jax.tree.map(jnp.asarray, call.split.spans(call, mask))
+    return merging.by_rank(call.split, inputs._replace(spans_of_parts=of_parts))
 
 
 def _for_backward(inputs: Inputs) -> Inputs:
@@ -190,7 +193,7 @@ def _backward_pass(call: KernelCall, arrays: BackwardInputs) -> Gradients:
 
 
 def _labels(call: KernelCall, inputs: Inputs) -> Labels:
-    return merging.LABELS if call.split else shard.labels(call, inputs)
+    return merging.labels(inputs) if call.split else shard.labels(call, inputs)
 
 
 def _alone(function: Any, call: KernelCall) -> Any:

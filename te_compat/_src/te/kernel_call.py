@@ -45,8 +45,18 @@ class KernelCall:
     """There are sinks, but they are merged into the kernel's results afterwards."""
     starts_at_zero: bool = False
     """Every document is known to start at its row's first token."""
-    fills_rows: bool = False
-    """One document fills each row, although the layout would allow padding."""
+    has_clean_padding: bool = False
+    """There is no padding, although the layout would allow it. Or it holds zeros, and the results
+    there are ignored."""
+    is_by_key: bool = False
+    """Any bias and mask are the same for all of the many queries."""
+    is_by_head: bool = False
+    """The bias or the mask differs between heads."""
+    block_slots: int = 0
+    branch_slots: int = 0
+    """How many blocks, and how many prefixes and branches, a row has room for."""
+    has_neighbouring_queries: bool = False
+    """As in `Mask`."""
     is_quadratic: bool = False
     """The caller passed a bias or a mask with an entry for each pair of query and key."""
     devices: int = 1
@@ -68,6 +78,10 @@ class KernelCall:
     @property
     def has_bias(self) -> bool:
         return self.bias_dtype is not None
+
+    @property
+    def has_structure(self) -> bool:
+        return bool(self.block_slots or self.branch_slots)
 
     @property
     def keeps_lse(self) -> bool:
@@ -110,6 +124,9 @@ class KernelCall:
             "causal": self.band.causal,
             "bottom-right": self.band.bottom_right,
             f"window {(self.band.left, self.band.right)}": self.window,
+            "query offset": self.band.is_shifted,
+            "blocks": self.block_slots,
+            "branches": self.branch_slots,
             "bias": self.has_bias,
             "mask": self.has_mask,
             "sinks": self.has_sinks,

@@ -217,6 +217,20 @@ KNOWN_FAULTS = (
         link="https://github.com/NVIDIA/cudnn-frontend/issues/1072",
     ),
     KnownFault(
+        feature="a single query over a long cache with lengths",
+        effect="cuDNN's kernel for decoding is not chosen, and a step takes up to 9 times as long",
+        affects=lambda call: (
+            call.layout == "padded"
+            and call.q_length == 1
+            and call.kv_length > 1024
+            and not call.options.dropout_rate
+        ),
+        suggestion="Use the packed kernel",
+        releases=">=2.18.0.dev0",
+        cudnn=">=9.24",
+        gpus=range(90, 120),
+    ),
+    KnownFault(
         feature="a partly filled cache of keys on sm89 and sm120",
         effect="NVIDIA turns the kernel off for it in PyTorch, for a numerical fault",
         affects=lambda call: (

@@ -43,6 +43,9 @@ def _lack(call: KernelCall) -> str | None:
     has_extras = call.has_bias or call.options.dropout_rate > 0
     lacks = {
         "dense mask": call.has_mask,
+        "blocks or branches": call.has_structure,
+        "diagonal that passes through neither corner": call.band.is_shifted,
+        "bias over keys alone": call.has_bias and call.is_by_key and not call.bias_is_mask,
         "bias together with segments or padding": call.has_bias and call.layout != "full",
         "bias or dropout with bottom-right alignment": has_extras and call.band.bottom_right,
         "non-causal window with bottom-right alignment": (

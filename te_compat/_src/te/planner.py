@@ -82,7 +82,7 @@ def _route_on(
         """The cheapest route, or what stands in the way of each."""
         polyfills = (*(call.split.polyfills if call.split else ()), *POLYFILLS)
         plain = Route((), replace(call, backward=False))
-        routes = sorted(_routes(plain, polyfills), key=lambda route: route.cost)
+        routes = sorted(filter(_pays, _routes(plain, polyfills)), key=lambda route: route.cost)
         passes, met = (False, True) if call.backward else (False,), []
         for route in routes:
             found = (obstacle_to(replace(route.kernel, backward=x)) for x in passes)
@@ -110,6 +110,10 @@ def _route_on(
         elif route.polyfills:
             reason = "the kernel would get the call wrong as it is"
     return route._replace(backward_refusal=backward_refusal, reason=reason)
+
+
+def _pays(route: Route) -> bool:
+    return all(used.polyfill.suits(route.kernel) for used in route.polyfills)
 
 
 def _routes(route: Route, polyfills: tuple[Polyfill, ...]) -> Iterator[Route]:

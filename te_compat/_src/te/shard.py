@@ -105,7 +105,7 @@ def backward(call: KernelCall, arrays: BackwardInputs) -> Gradients:
 
 def _has_padding(call: KernelCall) -> bool:
     """The unpacked kernel reads a row's padding, and a weight of zero does not keep NaN out."""
-    return call.layout == "padded" and not call.fills_rows
+    return call.layout == "padded" and not call.has_clean_padding
 
 
 def _forward_with_padding(

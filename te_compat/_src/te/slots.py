@@ -53,11 +53,21 @@ def with_fewest_slots(spans: Spans, heads: int, run: Callable[[Spans], Result]) 
 
 
 def covered(start: Array, length: Array, tokens: int) -> jax.Array:
-    """``bool[batch, tokens]``: the tokens that lie in a document.
+    """``bool[batch, tokens]``: the tokens that lie in a document."""
+    return _last_ends(start, length, tokens) > jnp.arange(tokens)[None]
+
+
+def document_ends(start: Array, length: Array, tokens: int) -> jax.Array:
+    """``int32[batch, tokens]``: where each token's document ends, and 0 at padding."""
+    return jnp.where(covered(start, length, tokens), _last_ends(start, length, tokens), 0)
+
+
+def _last_ends(start: Array, length: Array, tokens: int) -> jax.Array:
+    """For each token, the end of the last document that starts at or before it.
 
     The rows are indexed explicitly, because JAX 0.4 crashes on a scatter under vmap inside a
     partitioned call.
     """
     row, ends = jnp.arange(len(start))[:, None], jnp.zeros((len(start), tokens), jnp.int32)
     ends = ends.at[row, start].max(jnp.where(length > 0, start + length, 0), mode="drop")
-    return jax.lax.cummax(ends, axis=1) > jnp.arange(tokens)[None]
+    return jax.lax.cummax(ends, axis=1)

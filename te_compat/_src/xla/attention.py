@@ -1,14 +1,18 @@
 """The ``"xla"`` implementation: block-wise attention in plain JAX, with linear memory."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 
+from te_compat._src import recent_keys
 from te_compat._src.call import Call, Operands, Options, Results
 from te_compat._src.jax_ext import meshes
+from te_compat._src.jax_ext.control_flow import if_differentiated
 from te_compat._src.mask import KeyRanges, Mask
 from te_compat._src.plan import Bound, Plan
 from te_compat._src.segments.arrays import materialized
-from te_compat._src.xla import blocks, passes
+from te_compat._src.xla import blocks, decoding, passes
 
 
 def plan(call: Call) -> Plan:
@@ -16,6 +20,16 @@ def plan(call: Call) -> Plan:
 
 
 def attend(options: Options, operands: Operands, mask: Mask) -> Results:
+    if mask.has_neighbouring_queries and (keys := recent_keys.count(mask.band, operands.sizes)):
+        operands, mask = recent_keys.cut(operands, mask, keys)
+    in_blocks = partial(_in_blocks, options)
+    if operands.sizes.is_decoding and operands.seed is None:
+        at_once = partial(decoding.attend, options)
+        return if_differentiated(at_once, in_blocks)(*meshes.vary_together((operands, mask)))
+    return in_blocks(operands, mask)
+
+
+def _in_blocks(options: Options, operands: Operands, mask: Mask) -> Results:
     batch, q_length, heads, _ = operands.query.shape
     ranges = _within(mask.dense, mask.key_ranges(operands.sizes))
     # A precaution: XLA in JAX 0.6 can fold constant ranges wrongly into loops like ours.
@@ -40,7 +54,7 @@ def _within(dense: jax.Array | None, ranges: KeyRanges) -> KeyRanges:
     if dense is None or dense.shape[3] == 1:
         return ranges
     keys = jnp.arange(dense.shape[3], dtype=jnp.int32)
-    return KeyRanges(
-        jnp.maximum(ranges.first, jnp.where(dense, keys, len(keys)).min(axis=(1, 3))),
-        jnp.minimum(ranges.stop, jnp.where(dense, keys + 1, 0).max(axis=(1, 3))),
+    return ranges._replace(
+        first=jnp.maximum(ranges.first, jnp.where(dense, keys, len(keys)).min(axis=(1, 3))),
+        stop=jnp.minimum(ranges.stop, jnp.where(dense, keys + 1, 0).max(axis=(1, 3))),
     )

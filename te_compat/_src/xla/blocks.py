@@ -28,8 +28,7 @@ class Blocks(NamedTuple):
     sinks: jax.Array | None  # gr
     mask: jax.Array | None  # as the bias
     seed: jax.Array | None
-    first: jax.Array  # biq: the first key that a query sees
-    stop: jax.Array  # biq: one past the last
+    ranges: KeyRanges  # biq
 
     @property
     def accumulator(self) -> jnp.dtype:
@@ -71,8 +70,7 @@ def cut(operands: Operands, mask: jax.Array | None, ranges: KeyRanges) -> Blocks
         sinks=None if sinks is None else sinks.reshape(groups, -1).astype(wide),
         mask=None if mask is None else like_logits(mask),
         seed=operands.seed,
-        first=blocks_of(ranges.first + offset, q_blocks),
-        stop=blocks_of(ranges.stop + offset, q_blocks),
+        ranges=jax.tree.map(lambda index: blocks_of(index + offset, q_blocks), ranges),
     )
 
 
@@ -83,18 +81,36 @@ def schedule(blocks: Blocks) -> jax.Array:
     Each row is sorted by itself, which keeps a sharded batch sharded.
     """
     batch, count, _, groups, shared, _ = blocks.query.shape
-    _, touched = key_blocks(blocks.first, blocks.stop, blocks.key.shape[2])
+    touched = key_blocks(blocks.ranges, blocks.key.shape[2]).visits
     order = jnp.argsort(touched, axis=1).astype(jnp.int32)
     together = math.gcd(_together(batch, groups * shared, count), count)
     return order.reshape(batch, -1, together).swapaxes(0, 1)
 
 
-def key_blocks(first: jax.Array, stop: jax.Array, size: int) -> tuple[jax.Array, jax.Array]:
-    """For each block of queries, the first key block that it touches, and how many."""
-    sees = stop > first
-    end = jnp.where(sees, -(-stop // size), 0).max(axis=-1)
-    begin = jnp.minimum(jnp.where(sees, first // size, jnp.iinfo(jnp.int32).max).min(axis=-1), end)
-    return begin, end - begin
+class Touched(NamedTuple):
+    """The key blocks that each block of queries touches."""
+
+    begin: jax.Array
+    visits: jax.Array
+    gap: KeyRanges | None = None
+    """The key blocks among them that lie in the gap of all its queries, and are not counted."""
+
+    def block(self, visit: jax.Array) -> jax.Array:
+        index = self.begin + visit
+        if self.gap is None:
+            return index
+        return jnp.where(index < self.gap.first, index, index + self.gap.stop - self.gap.first)
+
+
+def key_blocks(ranges: KeyRanges, size: int) -> Touched:
+    sees, most = ranges.stop > ranges.first, jnp.iinfo(jnp.int32).max
+    end = jnp.where(sees, -(-ranges.stop // size), 0).max(axis=-1)
+    begin = jnp.minimum(jnp.where(sees, ranges.first // size, most).min(axis=-1), end)
+    if ranges.gap is None:
+        return Touched(begin, end - begin)
+    first = jnp.clip(jnp.where(sees, -(-ranges.gap.first // size), 0).max(axis=-1), begin, end)
+    stop = jnp.clip(jnp.where(sees, ranges.gap.stop // size, most).min(axis=-1), first, end)
+    return Touched(begin, end - begin - (stop - first), KeyRanges(first, stop))
 
 
 def on_a_cpu() -> bool:

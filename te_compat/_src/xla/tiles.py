@@ -1,7 +1,7 @@
 """Visiting the tiles of logits that some query blocks touch. `blocks` names the axes.
 
-Documents, causality and windows all come to one thing: each query sees a contiguous range of
-keys. A block of queries visits only the key blocks that its ranges touch.
+Documents, causality and windows all come to one thing: each query sees a range of keys, in which
+only branches leave a gap. A block of queries visits only the key blocks that its ranges touch.
 """
 
 from collections.abc import Callable
@@ -19,11 +19,7 @@ State = TypeVar("State")
 
 
 class Keys(NamedTuple):
-    """Keys and values in the layout of the products.
-
-    If a token's key or value is not finite, its key is NaN and its value is finite. So it spoils
-    the queries that see it, and no others.
-    """
+    """Keys and values in the layout of the products, and `contained`."""
 
     key: jax.Array  # bjgkd
     value: jax.Array  # bjgkd
@@ -57,10 +53,15 @@ def finite(array: jax.Array) -> jax.Array:
     return jnp.where(jnp.isfinite(array), array, 0)
 
 
-def prepare_keys(blocks: Blocks) -> Keys:
-    key, value = blocks.key.swapaxes(2, 3), blocks.value.swapaxes(2, 3)
+def contained(key: jax.Array, value: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """If a token's key or value is not finite, its key becomes NaN and its value finite. So it
+    spoils the queries that see it, and no others."""
     sound = jnp.isfinite(key).all(axis=-1) & jnp.isfinite(value).all(axis=-1)
-    return Keys(jnp.where(sound[..., None], key, jnp.nan), finite(value))
+    return jnp.where(sound[..., None], key, jnp.nan), finite(value)
+
+
+def prepare_keys(blocks: Blocks) -> Keys:
+    return Keys(*contained(blocks.key.swapaxes(2, 3), blocks.value.swapaxes(2, 3)))
 
 
 def logits_index(array: jax.Array, i: jax.Array, j: jax.Array) -> tuple[jax.Array, ...]:
@@ -79,15 +80,16 @@ def fold(
 ) -> State:
     """Fold ``step(state, tile)`` over the key blocks that the query blocks `i` touch."""
     query = take_queries(blocks.query, i)
-    first, stop = take(blocks.first, i), take(blocks.stop, i)
+    ranges = jax.tree.map(lambda index: take(index, i), blocks.ranges)
     _, count, size, _, _ = blocks.key.shape
-    begin, touched = key_blocks(first, stop, size)
+    touched = key_blocks(ranges, size)
 
     def visit(offset: jax.Array, state: State) -> State:
         # A block that has run out of keys goes on to some that it cannot see.
-        column = (begin + offset)[..., None, None] * size + jnp.arange(size, dtype=jnp.int32)
-        visible = ((first[..., None] <= column) & (column < stop[..., None]))[:, :, None, None]
-        j = jnp.minimum(begin + offset, count - 1)
+        block = touched.block(offset)
+        column = block[..., None, None] * size + jnp.arange(size, dtype=jnp.int32)
+        visible = ranges.holds(column)[:, :, None, None]
+        j = jnp.minimum(block, count - 1)
         key, value = (take(array, j) for array in keys)
         products = jnp.einsum(
             "bngrqd,bngkd->bngrqk", query, key, preferred_element_type=blocks.accumulator
@@ -103,7 +105,7 @@ def fold(
         kept = _dropout(blocks.seed, options.dropout_rate, i * count + j, logits)
         return step(state, Tile(j, key, value, visible, logits, bias, slope, kept))
 
-    rounds = control_flow.max_over_examples(touched)
+    rounds = control_flow.max_over_examples(touched.visits)
     if on_a_cpu():
         return lax.fori_loop(jnp.int32(0), rounds, visit, state)
     # On a GPU each round waits for the host. A first tile outside the loop saves one such wait, and

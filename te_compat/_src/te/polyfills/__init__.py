@@ -5,10 +5,16 @@ outermost to the innermost. The planner takes the cheapest choice of them that t
 """
 
 from te_compat._src.te.polyfills import (
+    blocks_and_branches,
+    cache_in_window,
     centred_bias,
     closed_window,
+    decoding,
     document_per_row,
+    halved_rows,
     head_sizes,
+    key_bias,
+    lengths_as_mask,
     mask_as_bias,
     merged_sinks,
     padded_rows,
@@ -20,7 +26,13 @@ from te_compat._src.te.polyfills import (
 
 POLYFILLS = (
     positive_scale.POLYFILL,
+    decoding.POLYFILL,
+    cache_in_window.POLYFILL,
+    lengths_as_mask.POLYFILL,
+    key_bias.POLYFILL,
+    *blocks_and_branches.POLYFILLS,
     document_per_row.POLYFILL,
+    halved_rows.POLYFILL,
     mask_as_bias.POLYFILL,
     closed_window.POLYFILL,
     padding_mask.POLYFILL,

@@ -23,6 +23,10 @@ class Polyfill(NamedTuple):
     """Computes a call, given a function that computes the simpler one. None if no array changes."""
     is_faster: Callable[[KernelCall], bool] = lambda call: False
     """Whether it is faster than the kernel's own way of computing this call."""
+    suits: Callable[[KernelCall], bool] = lambda kernel: True
+    """Whether it is of use on a route that ends in this call of the kernel."""
+    keeps_output: bool = False
+    """`run` returns the simpler call's output as it is, with any NaN that marks a bad row."""
 
 
 def only_where(sees: jax.Array, results: Results) -> Results:

@@ -22,6 +22,8 @@ _MOST_SLOTS = 4
 def _simplify(call: KernelCall) -> KernelCall | None:
     if not call.packed or call.slots > _MOST_SLOTS or call.split or call.has_bias or call.has_mask:
         return None
+    if call.has_structure or call.band.is_shifted:
+        return None
     return replace(call, layout="padded", batch=call.batch * call.slots, slots=1, has_limit=True)
 
 
@@ -39,7 +41,10 @@ def _run(call: KernelCall, attend: Attend, operands: Operands, mask: Mask) -> Re
             operands.qkv, (rows.q_start, rows.kv_start, rows.kv_start), strict=True
         )
     )
-    by_slot = attend(operands.with_qkv(qkv), moved).by_token(
+    sinks = operands.sinks
+    if sinks is not None and sinks.ndim > 1:
+        sinks = _rotate(jnp.repeat(sinks, call.slots, axis=0), rows.q_start)
+    by_slot = attend(operands.with_qkv(qkv)._replace(sinks=sinks), moved).by_token(
         lambda x: _rotate(x, -rows.q_start).reshape(call.batch, call.slots, *x.shape[1:])
     )
     # Outside its document a row's output is zero, and its log-sum-exp is minus infinity.

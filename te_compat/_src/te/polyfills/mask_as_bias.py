@@ -1,4 +1,4 @@
-"""Documents, windows and dense masks as a bias of 0 and minus infinity, on the unpacked kernel.
+"""All of the mask as a bias of 0 and minus infinity, on the unpacked kernel.
 
 Time and memory grow with the square of the length, so this is the last resort.
 """
@@ -21,7 +21,8 @@ _MOST_LOGITS = 2**31
 def _simplify(call: KernelCall) -> KernelCall | None:
     hides_keys = call.has_mask or call.layout != "full" or call.window or call.band.bottom_right
     is_too_large = call.logits > _MOST_LOGITS * call.devices and not call.is_quadratic
-    if call.split or is_too_large or not (hides_keys or call.band.causal):
+    is_needed = hides_keys or call.band.causal or (call.has_bias and call.is_by_key)
+    if call.split or is_too_large or not is_needed:
         return None
     unpacked = replace(
         call,
@@ -29,12 +30,15 @@ def _simplify(call: KernelCall) -> KernelCall | None:
         slots=1,
         has_limit=True,
         has_mask=False,
+        is_by_key=False,
+        block_slots=0,
+        branch_slots=0,
         bias_dtype=call.bias_dtype if call.has_bias else call.dtype,
         bias_is_mask=not call.has_bias,
     )
     # In self-attention the kernel's own causal mask hides nothing more, and halves its work.
-    right = 0 if call.band.causal and call.band.aligned else None
-    return unpacked.with_band(left=None, right=right, bottom_right=False)
+    right = 0 if call.band.causal and call.band.aligned and not call.block_slots else None
+    return unpacked.with_band(left=None, right=right, bottom_right=False, is_shifted=False)
 
 
 def _run(call: KernelCall, attend: Attend, operands: Operands, mask: Mask) -> Results:

@@ -35,7 +35,10 @@ def _run(call: KernelCall, attend: Attend, operands: Operands, mask: Mask) -> Re
         bias = padded(padded(bias, 3, kv_length, -jnp.inf), 2, q_length)
     else:
         mask = replace(mask, spans=mask.spans_for(call.sizes))
-    results = attend(operands.with_qkv(qkv)._replace(bias=bias), mask)
+    sinks = operands.sinks
+    if sinks is not None and sinks.ndim > 1:
+        sinks = padded(sinks, 1, q_length)
+    results = attend(operands.with_qkv(qkv)._replace(bias=bias, sinks=sinks), mask)
     return results.by_token(lambda array: array[:, : call.q_length])
 
 
