@@ -57,7 +57,8 @@ def test_packed_input_runs_unpacked(a100, plans, limit, polyfill, record_outcome
     options = dict(is_causal=True, max_segments_per_seq=limit, return_residual=True)
     operands, d_output = shape.draw()
     ids = checks.random_ids(np.random.default_rng(3), shape, 3)
-    program = checks.prepared("te", operands, ids, d_output, **options)
+    with jax.numpy_rank_promotion("raise"):
+        program = checks.prepared("te", operands, ids, d_output, **options)
     want = checks.expected(operands, d_output, ids, **options)
     if limit is None:  # Under a dense mask the kernel reads the padding too.
         for array in operands["query"], operands["key"], operands["value"], d_output:

@@ -25,6 +25,7 @@ def with_transpose(function: Move, transpose: Move) -> Move:
         array, *places = (primal.value for primal in primals)
         return moved(array, *places), places
 
+    @standard_flags()
     def backward(places: list[jax.Array], cotangent: Any) -> tuple[Any, ...]:
         is_zero = isinstance(cotangent, jax.custom_derivatives.SymbolicZero)
         return cotangent if is_zero else transpose(cotangent, *places), *[None] * len(places)

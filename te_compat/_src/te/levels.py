@@ -2,12 +2,10 @@
 
 Arrays are ``[batch or 1, kv_length, heads or 1]``. The largest value of a row moves to zero. Values
 far below it, such as -1e9 on padding, would swallow the logits of a query that sees no others. So
-they form a level of their own, which moves up until it lies just too low to have weight beside the
-level above.
+each wide gap between two values is narrowed, until it just suffices to leave the lower no weight.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,16 +13,10 @@ import jax.numpy as jnp
 from te_compat._src.jax_ext import control_flow
 from te_compat._src.mask import KeyRanges
 
-_THICKNESS = 2.0**13
-"""A level holds the values up to so far below its top, or up to twice its top's new depth."""
+_PRECISE = 2.0**13
+"""Up to this size, float32 rounds a logit by less than 16 bits round its weight."""
 _NO_WEIGHT = 128
 _SMALLEST_GAP = 1024
-
-
-class _Levels(NamedTuple):
-    closed: jax.Array
-    shift: jax.Array
-    is_pending: jax.Array
 
 
 def closed_up(
@@ -34,34 +26,39 @@ def closed_up(
 
     Inside ``shard_map``, the bias must vary as `logit_spread` does.
     """
-    values = jax.lax.stop_gradient(bias)
-    is_finite = jnp.isfinite(values)
+    given = jax.lax.stop_gradient(bias)
+    is_finite, lowest = jnp.isfinite(given), jnp.finfo(given.dtype).min
+    top = jnp.where(is_finite, given, lowest).max(axis=1, keepdims=True)
+    values = jnp.where(is_finite, given, top)
 
-    def largest(where: jax.Array, of: jax.Array = values) -> jax.Array:
-        return jnp.where(where, of, -jnp.inf).max(axis=1, keepdims=True)
-
-    def with_level(levels: _Levels, top: jax.Array, depth: jax.Array | float) -> _Levels:
-        joins = levels.is_pending & (top - values <= jnp.maximum(_THICKNESS, depth))
-        return _Levels(
-            jnp.where(joins, values - top - depth, levels.closed),
-            jnp.where(joins, top + depth, levels.shift),
-            levels.is_pending & ~joins,
-        )
-
-    def with_next_level(levels: _Levels) -> _Levels:
-        is_placed, top = is_finite & ~levels.is_pending, largest(levels.is_pending)
+    def with_narrow_gaps() -> tuple[jax.Array, jax.Array]:
         # A power of two, so that the data seldom changes how the bias is rounded.
-        needed = 2 ** jnp.ceil(jnp.log2(jnp.maximum(logit_spread() + _NO_WEIGHT, _SMALLEST_GAP)))
-        gap = jnp.minimum(-largest(is_placed, -values) - top, needed)
-        return with_level(levels, top, largest(is_placed, -levels.closed) + gap)
+        gap = 2 ** jnp.ceil(jnp.log2(jnp.maximum(logit_spread() + _NO_WEIGHT, _SMALLEST_GAP)))
+        return _with_gaps_of(gap, values)
 
-    first = with_level(
-        _Levels(values, jnp.full_like(values, -jnp.inf), is_finite), largest(is_finite), 0.0
+    closed, shift = jax.lax.cond(
+        control_flow.max_over_examples(top - values > _PRECISE),
+        with_narrow_gaps,
+        lambda: (values - top, jnp.broadcast_to(top, values.shape)),
     )
-    levels = jax.lax.while_loop(
-        lambda levels: control_flow.max_over_examples(levels.is_pending), with_next_level, first
-    )
-    return levels.closed + jnp.where(is_finite, bias - values, 0), levels.shift
+    new = jnp.where(is_finite, closed + (bias - given), given)
+    return new, jnp.where(is_finite, shift, -jnp.inf)
+
+
+def _with_gaps_of(gap: jax.Array, values: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The values between two wide gaps are a level, which moves as a whole."""
+
+    def previous(array: jax.Array) -> jax.Array:
+        return jnp.pad(array[:, :-1], ((0, 0), (1, 0), (0, 0)))
+
+    keys = jax.lax.broadcasted_iota(jnp.int32, values.shape, 1)
+    depth, order = jax.lax.sort_key_val(-values, keys, dimension=1)
+    opens = (keys > 0) & (depth - previous(depth) > gap)
+    of_level = jax.lax.cummax(jnp.where(opens | (keys == 0), depth, -jnp.inf), axis=1)
+    within = depth - of_level
+    new = jnp.cumsum(jnp.where(opens, previous(within) + gap, 0), axis=1)
+    _, closed, shift = jax.lax.sort((order, -within - new, new - of_level), dimension=1)
+    return closed, shift
 
 
 def at_keys(array: jax.Array, index: jax.Array) -> jax.Array:

@@ -74,15 +74,18 @@ def forward(split: Split, call: KernelCall, inputs: Inputs, over: MeshAxes) -> O
         mixed = output.astype(jnp.float32) * old + own.output.astype(jnp.float32) * new
         return mixed.astype(output.dtype), total
 
+    def finished(output: jax.Array) -> jax.Array:
+        if inputs.bad_tokens is not None:
+            output = jnp.where(_is_bad(split, call, inputs)[..., None, None], jnp.nan, output)
+        return output.astype(query.dtype)
+
     for at, part in enumerate(_parts(split, call, inputs, over)):
         if _must_wait(split, at):
             output, lse, inputs = versions.barrier((output, lse, inputs))
         part = _on_tensors_of(inputs, part) if part.keys else part
-        output = output.astype(query.dtype) if part.is_rare else output
+        output = finished(output) if part.is_rare else output
         output, lse = _unless_empty(part, partial(merged, part), (output, lse))
-    if inputs.bad_tokens is not None:
-        output = jnp.where(_is_bad(split, call, inputs)[..., None, None], jnp.nan, output)
-    outputs = Outputs(output.astype(query.dtype), lse if call.backward else None)
+    outputs = Outputs(output if part.is_rare else finished(output), lse if call.backward else None)
     if not states:
         return outputs
     words = jnp.concatenate(states)
@@ -109,6 +112,8 @@ def backward(split: Split, call: KernelCall, arrays: BackwardInputs, over: MeshA
             of_query = part.queries.put_back(of_query, 0)
         if view := part.keys:
             of_keys = jax.tree.map(lambda array: view.put_back(array, 0), of_keys)
+        if part.is_rare:
+            of_keys = jax.tree.map(jnp.add, so_far[1], of_keys)
         return so_far[0] + of_query.astype(so_far[0].dtype), of_keys
 
     states = _states(parts, arrays.outputs.rng_state)
@@ -117,9 +122,11 @@ def backward(split: Split, call: KernelCall, arrays: BackwardInputs, over: MeshA
             of_parts = [split.key_gradients(call, inputs, over, of_parts)]
             d_query, of_parts, arrays = versions.barrier((d_query, of_parts, arrays))
         part = _on_tensors_of(arrays.inputs, part) if part.keys else part
-        zeros = Keys(jnp.zeros_like(part.inputs.key), jnp.zeros_like(part.inputs.value))
-        d_query = d_query.astype(inputs.query.dtype) if part.is_rare else d_query
-        d_query, d_keys = _unless_empty(part, partial(added, part, state), (d_query, zeros))
+        d_keys = Keys(jnp.zeros_like(part.inputs.key), jnp.zeros_like(part.inputs.value))
+        if part.is_rare:
+            so_far = d_query, split.key_gradients(call, inputs, over, of_parts)
+            (d_query, d_keys), of_parts = _cast(so_far, inputs.query.dtype), []
+        d_query, d_keys = _unless_empty(part, partial(added, part, state), (d_query, d_keys))
         of_parts.append(_cast(d_keys, jnp.float32))
     d_keys = split.key_gradients(call, inputs, over, of_parts)
     return _cast(Gradients(d_query, d_keys.key, d_keys.value), inputs.query.dtype)
@@ -174,7 +181,7 @@ def _unless_empty(part: Part, run: Callable[[_Result], _Result], so_far: _Result
     if not (part.is_often_empty or part.is_rare) or part.call.options.dropout_rate:
         return run(so_far)
     assert part.inputs.spans is not None
-    return lax.cond(part.inputs.spans.q_length.any(), lambda: run(so_far), lambda: so_far)
+    return lax.cond(part.inputs.spans.q_length.any(), run, lambda so_far: so_far, so_far)
 
 
 @partial(jax.jit, static_argnums=(0, 1))  # Parts that are alike are traced once.

@@ -46,20 +46,21 @@ def _attend(
     query, key, value = (x.astype(wide) if blocks.on_a_cpu() else x for x in operands.qkv)
     if side_by_side:
         # Each query head has zeros for the entries of the other key heads.
-        own = (jnp.arange(heads) // (heads // groups))[:, None] == jnp.arange(groups)
-        query = jnp.where(own[..., None], query[..., None, :], 0)
+        own = (jnp.arange(heads) // (heads // groups))[:, None] == jnp.arange(groups)[None]
+        query = jnp.where(own[None, None, :, :, None], query[..., None, :], 0)
         key, value = (x.reshape(*x.shape[:2], 1, -1) for x in (key, value))
-    query = query.reshape(batch, q_length, key.shape[2], -1, key.shape[3])
-    products = jnp.einsum("bqgrd,bkgd->bgrqk", query, key, preferred_element_type=wide)
+    # With r and q as one axis, the logits need no transposing.
+    query = query.swapaxes(1, 2).reshape(batch, key.shape[2], -1, key.shape[3])
+    products = jnp.einsum("bgrd,bkgd->bgrk", query, key, preferred_element_type=wide)
     weights, total, lse, largest = _softmax(
         options, operands, products.reshape(batch, heads, q_length, -1), visible
     )
     weights = weights.astype(value.dtype).reshape(products.shape)
-    output = jnp.einsum("bgrqk,bkgd->bqgrd", weights, value, preferred_element_type=wide)
+    output = jnp.einsum("bgrk,bkgd->bgrd", weights, value, preferred_element_type=wide)
     if side_by_side:
-        output = output.reshape(batch, q_length, heads, groups, -1)
-        output = jnp.where(own[..., None], output, 0).sum(axis=3)
-    output = output.reshape(batch, q_length, heads, -1) / total.swapaxes(1, 2)
+        output = output.reshape(batch, heads, q_length, groups, -1)
+        output = jnp.where(own[None, :, None, :, None], output, 0).sum(axis=3)
+    output = (output.reshape(batch, heads, q_length, -1) / total).swapaxes(1, 2)
     return Results(
         output.astype(operands.query.dtype),
         lse[..., 0].swapaxes(1, 2).astype(jnp.float32) if options.returns_lse else None,
@@ -75,7 +76,9 @@ def _softmax(
     logits, lowest = products * options.scale, jnp.finfo(products.dtype).min
     if options.soft_cap is not None:
         logits = options.soft_cap * jnp.tanh(logits / options.soft_cap)
-    sinks = None if operands.sinks is None else operands.sinks.astype(logits.dtype)[:, None, None]
+    sinks = (
+        None if operands.sinks is None else operands.sinks.astype(logits.dtype).reshape(1, -1, 1, 1)
+    )
     shift: jax.Array | float = 0.0
     if operands.bias is not None:  # A huge bias would swallow the logits.
         bias = jnp.where(visible, operands.bias.astype(logits.dtype), -jnp.inf)

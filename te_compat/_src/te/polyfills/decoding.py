@@ -4,6 +4,9 @@ The query heads that share a key head become tokens of that head. The keys that 
 queries see are cut into pieces, and each piece is a slot of the packed kernel with its own copy of
 the queries. The few keys at either end, which only some queries see, are left to plain JAX. All
 are merged by their log-sum-exp.
+
+Axes: b is the batch, p counts the pieces, q the queries, k the keys, g the key heads, r the query
+heads that share one, and d is the head size.
 """
 
 import math
@@ -25,23 +28,25 @@ from te_compat._src.xla import attention as xla
 from te_compat._src.xla.tiles import take
 
 SHORTEST_PIECE = 256
-_MOST_PIECES = 32
-_BUSY = 512
-"""So many pieces times key heads fill a GPU."""
+_AT_ONCE = 128
+"""A GPU works on about so many pieces times key heads at a time."""
+_TURNS = 4
+"""Rows differ in length. With so many turns, their pieces even out."""
 _TILE = 128
 
 
 class _Shares(NamedTuple):
-    """Results over some of the keys each, ``[batch, shares, q_length, heads, ...]``."""
+    """Results over some of the keys each."""
 
-    output: jax.Array
-    lse: jax.Array
+    output: jax.Array  # bpqrgd
+    lse: jax.Array  # bpqrg
 
 
 def _pieces(call: KernelCall) -> int:
     keys = recent_keys.count(call.band, call.sizes) or call.kv_length
-    wanted = math.ceil(_BUSY * call.devices / (call.batch * call.kv_heads))
-    return max(min(wanted, keys // SHORTEST_PIECE, _MOST_PIECES), 2)
+    turns = min(call.batch, _TURNS)
+    wanted = math.ceil(turns * _AT_ONCE * call.devices / (call.batch * call.kv_heads))
+    return max(min(wanted, keys // SHORTEST_PIECE), 2)
 
 
 def _is_irregular(call: KernelCall) -> bool:
@@ -96,11 +101,14 @@ def _run(call: KernelCall, attend: Attend, operands: Operands, mask: Mask) -> Re
     is_hole = ~pairs & (keys >= first[:, None, :, None])
     common = _common_keys(ranges, jnp.where(is_hole, keys, call.kv_length).min(axis=(1, 3)))
     is_beyond = (first < common.first - _edge(call)) | (ranges.stop > common.stop + _edge(call))
-    operands = meshes.vary_together((operands, mask))[0]
+    operands, mask = meshes.vary_together((operands, mask))
+    # Outside the condition, the layers of a model can share the work on the slots.
+    results = _in_pieces(call, attend, operands, mask, ranges, common)
     return jax.lax.cond(
         control_flow.max_over_examples(is_beyond & (first < ranges.stop)),
-        lambda: xla.attend(call.options, operands, mask),
-        lambda: _in_pieces(call, attend, operands, mask, ranges, common),
+        lambda _: xla.attend(call.options, operands, mask),
+        lambda results: results,
+        results,
     )
 
 
@@ -128,41 +136,51 @@ def _in_pieces(
     ranges: KeyRanges,
     common: KeyRanges,
 ) -> Results:
-    sees = ranges.first < ranges.stop
+    query = _folded(call, operands.query)
+    sees = (ranges.first < ranges.stop)[..., None, None]
     if _edge(call):  # Padding may hold NaN, which would reach the keys' gradients.
-        operands = operands._replace(query=jnp.where(sees[..., None, None], operands.query, 0))
+        query = jnp.where(sees[..., None], query, 0)
+    operands = operands._replace(query=query)
     shares = _on_the_kernel(call, attend, operands, common)
     if _edge(call):
-        takes_part = (sees & (ranges.first < common.stop))[:, None, :, None]
-        shares = shares._replace(lse=jnp.where(takes_part, shares.lse, -jnp.inf))
+        takes_part = sees & (ranges.first < common.stop)[..., None, None]
+        shares = shares._replace(lse=jnp.where(takes_part[:, None], shares.lse, -jnp.inf))
         both = shares, _at_the_edges(call, operands, mask, common)
         shares = jax.tree.map(lambda *arrays: jnp.concatenate(arrays, axis=1), *both)
-    results = _merged(shares, operands.sinks)
-    lse = results.lse if call.options.returns_lse else None
-    return Results(results.output.astype(call.dtype), lse)
+    sinks = operands.sinks
+    if sinks is not None:
+        sinks = _folded(call, sinks.astype(jnp.float32)[None, None])[None]
+    weights, lse = _softmax(shares.lse, 1, sinks)
+    output = (shares.output * weights[..., None]).sum(axis=1)
+    output = jnp.where(lse[..., None] == -jnp.inf, 0, output).astype(call.dtype)
+    results = Results(output, lse if call.options.returns_lse else None)
+    return results.by_token(lambda x: x.swapaxes(2, 3).reshape(*x.shape[:2], -1, *x.shape[4:]))
+
+
+def _folded(call: KernelCall, array: jax.Array) -> jax.Array:
+    """From ``[batch, tokens, heads, ...]`` to ``bqrg...``."""
+    return array.reshape(*array.shape[:2], call.kv_heads, -1, *array.shape[3:]).swapaxes(2, 3)
 
 
 def _on_the_kernel(
     call: KernelCall, attend: Attend, operands: Operands, keys: KeyRanges
 ) -> _Shares:
-    batch, pieces, group = call.batch, _pieces(call), call.heads // call.kv_heads
-    tokens, piece = call.q_length * group, jnp.arange(pieces, dtype=jnp.int32)[None]
+    pieces, (batch, q_length, group, kv_heads, _) = _pieces(call), operands.query.shape
+    piece = jnp.arange(pieces, dtype=jnp.int32)[None]
     size = -((keys.first - keys.stop) // (pieces * _TILE)) * _TILE
     start = keys.first + piece * size
     length = jnp.minimum(size, keys.stop - start)
-    spans = Spans(piece * tokens + 0 * start, 0 * start + tokens, start, length).only(length > 0)
+    tokens = jnp.full_like(start, q_length * group)
+    spans = Spans(piece * tokens, tokens, start, length).only(length > 0)
 
-    query = operands.query.reshape(batch, 1, call.q_length, call.kv_heads, group, -1).swapaxes(3, 4)
-    query = jnp.repeat(query, pieces, axis=1).reshape(batch, -1, call.kv_heads, call.qk_dim)
+    query = jnp.repeat(operands.query[:, None], pieces, axis=1)
+    query = query.reshape(batch, -1, kv_heads, call.qk_dim)
     results = attend(Operands(query, operands.key, operands.value), Mask(Band(), spans))
-
-    def by_head(array: jax.Array) -> jax.Array:
-        rest = array.shape[3:]
-        array = array.reshape(batch, pieces, call.q_length, group, call.kv_heads, *rest)
-        return array.swapaxes(3, 4).reshape(batch, pieces, call.q_length, call.heads, *rest)
-
+    shape = batch, pieces, q_length, group, kv_heads
     assert results.lse is not None
-    return _Shares(by_head(results.output).astype(jnp.float32), by_head(results.lse))
+    return _Shares(
+        results.output.reshape(*shape, -1).astype(jnp.float32), results.lse.reshape(shape)
+    )
 
 
 def _at_the_edges(call: KernelCall, operands: Operands, mask: Mask, common: KeyRanges) -> _Shares:
@@ -170,31 +188,20 @@ def _at_the_edges(call: KernelCall, operands: Operands, mask: Mask, common: KeyR
     index = common.stop + steps
     if call.band.left is not None or _is_irregular(call):
         index = jnp.concatenate([common.first - 1 - steps, index], axis=1)
-    visible = mask.key_ranges(call.sizes).holds(index[:, None])[:, None]
+    visible = mask.key_ranges(call.sizes).holds(index[:, None])[:, :, None, None]
     index = jnp.clip(index, 0, call.kv_length - 1)
     if mask.dense is not None:
         dense = jnp.broadcast_to(mask.dense, (call.batch, *mask.dense.shape[1:3], call.kv_length))
-        visible &= jnp.take_along_axis(dense, index[:, None, None], axis=3)
-    used = visible.any(axis=(1, 2))[..., None, None]
+        kept = jnp.take_along_axis(dense, index[:, None, None], axis=3).swapaxes(1, 2)
+        visible &= _folded(call, kept) if kept.shape[2] > 1 else kept[:, :, None]
+    used = visible.any(axis=(1, 2, 3))[..., None, None]
     key, value = (jnp.where(used, take(x, index), 0) for x in (operands.key, operands.value))
-
-    query = operands.query.reshape(call.batch, call.q_length, call.kv_heads, -1, call.qk_dim)
-    products = jnp.einsum("bqgrd,bkgd->bgrqk", query, key, preferred_element_type=jnp.float32)
-    logits = products.reshape(call.batch, call.heads, call.q_length, -1) * call.options.scale
-    weights, lse = _softmax(jnp.where(visible, logits, -jnp.inf), 3, None)
-    output = jnp.einsum(
-        "bgrqk,bkgd->bqgrd", weights.reshape(products.shape), value.astype(jnp.float32)
+    products = jnp.einsum(
+        "bqrgd,bkgd->bqrgk", operands.query, key, preferred_element_type=jnp.float32
     )
-    output = output.reshape(call.batch, 1, call.q_length, call.heads, -1)
-    return _Shares(output, lse.swapaxes(1, 2)[:, None])
-
-
-def _merged(shares: _Shares, sinks: jax.Array | None) -> _Shares:
-    """The results over all keys, without the axis of the shares."""
-    sinks = None if sinks is None else sinks.astype(jnp.float32)[None, None, None]
-    weights, lse = _softmax(shares.lse, 1, sinks)
-    output = (shares.output * weights[..., None]).sum(axis=1)
-    return _Shares(jnp.where(lse[..., None] == -jnp.inf, 0, output), lse)
+    weights, lse = _softmax(jnp.where(visible, products * call.options.scale, -jnp.inf), 4, None)
+    output = jnp.einsum("bqrgk,bkgd->bqrgd", weights, value.astype(jnp.float32))
+    return _Shares(output[:, None], lse[:, None])
 
 
 def _softmax(logits: jax.Array, axis: int, sinks: jax.Array | None) -> tuple[jax.Array, jax.Array]:

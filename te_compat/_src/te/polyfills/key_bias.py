@@ -14,6 +14,7 @@ from te_compat._src.jax_ext import meshes
 from te_compat._src.jax_ext.linear import with_transpose
 from te_compat._src.mask import KeyRanges, Mask
 from te_compat._src.plan import Attend
+from te_compat._src.segments.arrays import materialized
 from te_compat._src.te import levels
 from te_compat._src.te.kernel_call import KernelCall
 from te_compat._src.te.polyfills.base import Polyfill, padded
@@ -55,12 +56,14 @@ def _simplify(call: KernelCall) -> KernelCall | None:
         has_mask=False,
         has_sinks=False,
         merges_sinks=True,
+        has_rare_sinks=not call.has_sinks,
     )
 
 
 def _run(call: KernelCall, attend: Attend, operands: Operands, mask: Mask) -> Results:
     bias, *_ = meshes.vary_together((_one_bias(call, operands, mask), operands, mask))
-    is_hidden, ranges = bias == -jnp.inf, mask.key_ranges(call.sizes).without_gap()
+    is_hidden, whole = bias == -jnp.inf, mask.key_ranges(call.sizes)
+    ranges = whole.without_gap()
     sees = _sees_any(~is_hidden, ranges)
     sinks = None if operands.sinks is None else operands.sinks.astype(jnp.float32)[None, None]
     shift = None
@@ -72,13 +75,14 @@ def _run(call: KernelCall, attend: Attend, operands: Operands, mask: Mask) -> Re
         shift = jnp.maximum(shift, jax.lax.stop_gradient(sinks) - _NO_WEIGHT)
         sinks = sinks - shift
     # A sink that takes all weight gives zero for a query that sees no key, in both passes.
-    sinks = jnp.where(sees, -jnp.inf if sinks is None else sinks, _ALL_WEIGHT)
+    is_blinded = ~sees & (whole.first < whole.stop)[..., None]
+    sinks = jnp.where(is_blinded, _ALL_WEIGHT, -jnp.inf if sinks is None else sinks)
 
-    # Hidden keys and the queries that see none may hold NaN, as padding does.
-    is_used = ~is_hidden.all(axis=2)[..., None, None]
-    key, value = (jnp.where(is_used, x, 0) for x in (operands.key, operands.value))
+    key, value = operands.key, operands.value
+    if call.has_mask:  # Hidden keys and the queries that see none may hold NaN, as padding does.
+        key, value = (jnp.where(is_hidden.all(axis=2)[..., None, None], 0, x) for x in (key, value))
     query = jnp.where(sees[..., None], _joined(call, operands.query, _factors(call)), 0)
-    key = _joined(call, key, _entries(call, bias, is_hidden))
+    key = _joined(call, key, _stored(_entries(call, bias, is_hidden)))
     inner = operands._replace(query=query, key=key, value=value, bias=None, sinks=sinks)
     output, lse, _ = attend(inner, replace(mask, dense=None))
     if call.has_mask:
@@ -153,6 +157,8 @@ def _joined(call: KernelCall, array: jax.Array, spare: jax.Array) -> jax.Array:
     return jnp.concatenate([array, jnp.broadcast_to(spare, (*array.shape[:3], spare.shape[3]))], 3)
 
 
+_stored = with_transpose(materialized, lambda cotangent: cotangent)
+"""XLA would compute the entries inside the concatenation, which then takes three times as long."""
 _without_gradient = with_transpose(
     lambda array, _: array, lambda cotangent, where: jnp.where(where, 0, cotangent)
 )
