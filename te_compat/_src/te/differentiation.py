@@ -14,7 +14,6 @@ from te_compat._src.jax_ext.isolation import isolated
 from te_compat._src.jax_ext.partitioning import OnShard, labelled
 from te_compat._src.mask import Mask
 from te_compat._src.plan import Refusal
-from te_compat._src.segments.arrays import materialized
 from te_compat._src.segments.spans import Spans
 from te_compat._src.te import bindings, capabilities, merging, refusals, shard, sinks
 from te_compat._src.te.buffers import BackwardInputs, Gradients, Inputs, Labels, Outputs
@@ -57,7 +56,7 @@ def _inputs(call: KernelCall, operands: Operands, mask: Mask) -> Inputs:
     )
     if call.split is None:
         return inputs
-    of_parts = jax.tree.map(lambda x: materialized(jnp.asarray(x)), call.split.spans(call, mask))
+    of_parts = jax.tree.map(jnp.asarray, call.split.spans(call, mask))
     return merging.by_rank(call.split, inputs._replace(spans_of_parts=of_parts))
 
 
@@ -151,8 +150,7 @@ def _residuals(call: KernelCall, inputs: Inputs) -> Outputs:
     own = inputs._replace(sinks=None) if call.merges_sinks else inputs
     outputs = _forward_pass(replace(call, backward=True), own)
     if call.merges_sinks and inputs.sinks is not None:
-        merge = sinks.merge_if_any if call.has_rare_sinks else sinks.merge
-        output, lse = merge(outputs.output, _by_token(call, outputs.lse), inputs.sinks)
+        output, lse = sinks.merge(outputs.output, _by_token(call, outputs.lse), inputs.sinks)
         outputs = outputs._replace(output=output, lse=_by_token(call, lse))
     # TransformerEngine mixes a counter on the host into its dropout mask. If remat ran the forward
     # pass again, it would draw another mask, and the gradients would be wrong.

@@ -43,8 +43,6 @@ class KernelCall:
     has_sinks: bool = False
     merges_sinks: bool = False
     """There are sinks, but they are merged into the kernel's results afterwards."""
-    has_rare_sinks: bool = False
-    """Those are most often all minus infinity, so it pays to look before they are merged."""
     starts_at_zero: bool = False
     """Every document is known to start at its row's first token."""
     has_clean_padding: bool = False

@@ -23,7 +23,7 @@ _Result = TypeVar("_Result")
 
 _NO_KEYS = float(jnp.finfo(jnp.float32).min)
 """The log-sum-exp of a query that has met no key yet."""
-_AT_ONCE = 4
+_AT_ONCE = 6
 """XLA sums all parts in one pass over their results. Without a bound, memory would grow with their
 number. A ring needs none, as its parts are only as large as a rank's share."""
 

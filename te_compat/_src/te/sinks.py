@@ -3,12 +3,8 @@
 Arrays are ``[batch, tokens..., heads]``, with a last axis for the head size where there is one.
 """
 
-from functools import partial
-
 import jax
 import jax.numpy as jnp
-
-from te_compat._src.jax_ext import control_flow
 
 
 def merge(output: jax.Array, lse: jax.Array, sinks: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -19,14 +15,6 @@ def merge(output: jax.Array, lse: jax.Array, sinks: jax.Array) -> tuple[jax.Arra
     # At padding the output is zero, and the log-sum-exp may hold anything.
     kept = jnp.where(jnp.isfinite(lse), jax.nn.sigmoid(lse - sinks), 1)
     return (output * kept[..., None]).astype(output.dtype), jnp.logaddexp(lse, sinks)
-
-
-def merge_if_any(
-    output: jax.Array, lse: jax.Array, sinks: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    """The same, with no pass over the output if all sinks are minus infinity."""
-    is_needed = control_flow.max_over_examples(sinks > -jnp.inf)
-    return jax.lax.cond(is_needed, partial(merge, sinks=sinks), lambda *x: x, output, lse)
 
 
 def gradient(

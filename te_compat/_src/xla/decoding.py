@@ -3,6 +3,8 @@
 `blocks` names the axes.
 """
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 
@@ -15,18 +17,36 @@ _MOST_ROWS_SIDE_BY_SIDE = 128
 """With more queries times heads, the products of zeros take longer than reading the cache."""
 
 
+class _Sums(NamedTuple):
+    """Each is ``[batch, heads, q_length, value_dim or 1]``."""
+
+    weighted: jax.Array
+    """The weights, or their products with the values."""
+    total: jax.Array
+    lse: jax.Array
+    largest: jax.Array
+
+
 def attend(options: Options, operands: Operands, mask: Mask) -> Results:
     """Looking through a long cache for NaN takes longer than attending to it, so that waits until
     NaN shows."""
     visible = mask.visibility(operands.sizes).pairs
 
-    def with_care(_: Results) -> Results:
-        key, value = tiles.contained(operands.key, operands.value)
-        return _attend(options, operands._replace(key=key, value=value), visible, False)
+    def results(sums: _Sums) -> Results:
+        lse, largest = (x[..., 0].astype(jnp.float32) for x in (sums.lse, sums.largest))
+        return Results(
+            (sums.weighted / sums.total).swapaxes(1, 2).astype(operands.query.dtype),
+            lse.swapaxes(1, 2) if options.returns_lse else None,
+            largest.max(axis=(0, 2)) if options.returns_max_logit else None,
+        )
 
-    results = _attend(options, operands, visible, _takes_heads_side_by_side(operands))
-    shows_nan = control_flow.max_over_examples(~jnp.isfinite(results.output))
-    return jax.lax.cond(shows_nan, with_care, lambda results: results, results)
+    def with_care(_: _Sums) -> Results:
+        key, value = tiles.contained(operands.key, operands.value)
+        return results(_sums(options, operands._replace(key=key, value=value), visible, False))
+
+    sums = _sums(options, operands, visible, _takes_heads_side_by_side(operands))
+    shows_nan = control_flow.max_over_examples(~jnp.isfinite(sums.weighted))
+    return jax.lax.cond(shows_nan, with_care, results, sums)
 
 
 def _takes_heads_side_by_side(operands: Operands) -> bool:
@@ -38,9 +58,7 @@ def _takes_heads_side_by_side(operands: Operands) -> bool:
     return is_small and batch > 1 and not blocks.on_a_cpu() and jax.device_count() == 1
 
 
-def _attend(
-    options: Options, operands: Operands, visible: jax.Array, side_by_side: bool
-) -> Results:
+def _sums(options: Options, operands: Operands, visible: jax.Array, side_by_side: bool) -> _Sums:
     (batch, q_length, heads, _), groups = operands.query.shape, operands.key.shape[2]
     wide = jnp.promote_types(operands.query.dtype, jnp.float32)
     query, key, value = (x.astype(wide) if blocks.on_a_cpu() else x for x in operands.qkv)
@@ -52,27 +70,18 @@ def _attend(
     # With r and q as one axis, the logits need no transposing.
     query = query.swapaxes(1, 2).reshape(batch, key.shape[2], -1, key.shape[3])
     products = jnp.einsum("bgrd,bkgd->bgrk", query, key, preferred_element_type=wide)
-    weights, total, lse, largest = _softmax(
-        options, operands, products.reshape(batch, heads, q_length, -1), visible
-    )
-    weights = weights.astype(value.dtype).reshape(products.shape)
+    sums = _softmax(options, operands, products.reshape(batch, heads, q_length, -1), visible)
+    weights = sums.weighted.astype(value.dtype).reshape(products.shape)
     output = jnp.einsum("bgrk,bkgd->bgrd", weights, value, preferred_element_type=wide)
     if side_by_side:
         output = output.reshape(batch, heads, q_length, groups, -1)
         output = jnp.where(own[None, :, None, :, None], output, 0).sum(axis=3)
-    output = (output.reshape(batch, heads, q_length, -1) / total).swapaxes(1, 2)
-    return Results(
-        output.astype(operands.query.dtype),
-        lse[..., 0].swapaxes(1, 2).astype(jnp.float32) if options.returns_lse else None,
-        largest.max(axis=(0, 2, 3)).astype(jnp.float32) if options.returns_max_logit else None,
-    )
+    return sums._replace(weighted=output.reshape(batch, heads, q_length, -1))
 
 
 def _softmax(
     options: Options, operands: Operands, products: jax.Array, visible: jax.Array
-) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
-    """The weights, what to divide them by, the log-sum-exp and the largest logit. Each has the
-    axes ``[batch, heads, q_length, kv_length or 1]``."""
+) -> _Sums:
     logits, lowest = products * options.scale, jnp.finfo(products.dtype).min
     if options.soft_cap is not None:
         logits = options.soft_cap * jnp.tanh(logits / options.soft_cap)
@@ -93,4 +102,4 @@ def _softmax(
     if sinks is not None:
         total += jnp.exp(sinks - shift - peak)
     lse = jnp.where(largest == -jnp.inf, -jnp.inf, peak + jnp.log(total) + shift)
-    return weights, jnp.where(total == 0, 1, total), lse, largest + shift
+    return _Sums(weights, jnp.where(total == 0, 1, total), lse, largest + shift)

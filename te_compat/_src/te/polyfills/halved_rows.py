@@ -22,7 +22,8 @@ from te_compat._src.te.kernel_call import KernelCall
 from te_compat._src.te.parts import OnOneRank, Part, View
 from te_compat._src.te.polyfills.base import Polyfill, padded
 
-CHUNK = 1024
+CHUNK = 512
+"""The work within chunks grows with their size, and each halving passes over half the tokens."""
 _TILE = 128
 
 
@@ -173,7 +174,7 @@ def _whole_tiles(tokens: int) -> int:
 
 
 def _simplify(call: KernelCall) -> KernelCall | None:
-    if call.layout == "full" or not call.band.aligned or call.q_length <= CHUNK:
+    if call.layout == "full" or not call.band.aligned or call.q_length <= 2 * CHUNK:
         return None
     if call.split or call.has_bias or call.has_mask or call.has_structure:
         return None
