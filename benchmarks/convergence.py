@@ -26,7 +26,9 @@ def train(attention, size, folder):
     limit, name = check_segments(ids), attention
     if attention == "te_compat" and environment.current.version:
         name += f" on {environment.current.version}"
-    losses = train_decoder.train(size, partial(getattr(attentions, attention), limit), tokens, ids)
+    _, losses = train_decoder.train(
+        size, partial(getattr(attentions, attention), limit), tokens, ids
+    )
     data = f"{ids.max():,} documents in {len(ids):,} rows, at most {limit} in one"
     record = dict(name=name, size=size, data=f"{data}, CRC {zlib.crc32(tokens):08x}")
     record |= dict(environment=str(environment.current), losses=losses.tolist())

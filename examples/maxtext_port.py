@@ -8,64 +8,86 @@ import functools
 
 import jax.numpy as jnp
 from flax import nnx
-from maxtext.common.common_types import MODEL_MODE_TRAIN, AttentionType, ReorderStrategy
+from maxtext.common.common_types import (
+    DECODING_ACTIVE_SEQUENCE_INDICATOR,
+    MODEL_MODE_AUTOREGRESSIVE,
+    MODEL_MODE_TRAIN,
+    AttentionType,
+    ReorderStrategy,
+)
 from maxtext.layers.attention_op import AttentionOp
 from maxtext.utils import max_utils
 
 from te_compat import ContextParallel, fused_attention
 
 # Arguments of MaxText's attention that this port has no translation for.
-_NOT_PORTED = ("previous_chunk", "indexer_mask", "compressed_mask", "decoder_segment_ids_kv")
+_NOT_PORTED = ("indexer_mask", "compressed_mask", "decoder_segment_ids_kv")
 _PORTED_TYPES = ("global", "mla", "local_sliding", "chunk", "full")
 
 
-def attention(op, query, key, value, ids, *, sinks=None, image_tokens=None, max_logits=False):
-    """What `op`, an AttentionOp, computes with `dot_product`, in training."""
+def attention(
+    op, query, key, value, ids, *, sinks=None, image_tokens=None, max_logits=False, offset=None
+):
+    """What `op`, an AttentionOp, computes with `dot_product`, in training and in prefill."""
     config, kind = op.config, op.attention_type
     context_parallel = _context_parallel(config, op.mesh)
     if ids is None:
-        ids = jnp.ones(query.shape[:2], jnp.int32)
+        ids = jnp.ones(key.shape[:2], jnp.int32)
     elif context_parallel:
         ids = context_parallel.restore(ids)  # The loader reordered them along with the tokens.
+    if image_tokens is not None and context_parallel:
+        image_tokens = context_parallel.restore(image_tokens)
 
     limit = config.max_segments_per_seq if config.packing else 1
     if limit <= 0:  # MaxText's -1 means no limit.
         limit = None
 
     visibility = dict(is_causal=kind != AttentionType.FULL)
-    if image_tokens is not None:
-        # Tokens of one image see each other both ways, which no causal kernel can express.
-        additive = op.generate_attention_mask(
-            query, key, ids, MODEL_MODE_TRAIN, bidirectional_mask=image_tokens
-        )
-        visibility = dict(mask=additive[:, 0] == 0)
-    elif kind == AttentionType.LOCAL_SLIDING:
+    if kind != AttentionType.FULL:
+        visibility["bidirectional"] = image_tokens  # The tokens of one image see each other.
+    if kind == AttentionType.LOCAL_SLIDING:
         # MaxText's window counts the query's own token, and a bound of w sees w + 1 keys.
         visibility["local_window_size"] = op.sliding_window_size - 1, 0
     elif kind == AttentionType.CHUNK:
         ids, limit = _cut_into_chunks(ids, limit, op.chunk_attn_window_size)
 
-    soft_cap = op.attn_logits_soft_cap or None
     result = fused_attention(
         query,
         key,
         value,
         ids,
         max_segments_per_seq=limit,
-        scale=1.0,  # MaxText has scaled the query already.
+        query_offset=offset,
         sinks=sinks,
-        logits_soft_cap=soft_cap,
         dropout_rate=op.dropout_rate,
         dropout_key=op.rngs.aqt() if op.dropout_rate else None,
         context_parallel=context_parallel,
         return_max_logit=max_logits,
-        implementation=("te", "xla") if soft_cap else "te",  # TE's kernel has no soft cap.
+        **_logits(op),
         **visibility,
     )
     if max_logits:
         result, largest = result
         op.max_logits = nnx.Intermediate(jnp.broadcast_to(largest, (len(query), len(largest))))
     return result
+
+
+def decode(op, query, key, value, ids, *, sinks=None):
+    """One step over one of MaxText's two caches, with the statistics by which it merges them."""
+    in_use = None if ids is None else ids[:, None, None] == DECODING_ACTIVE_SEQUENCE_INDICATOR
+    output, lse = fused_attention(
+        query, key, value, mask=in_use, sinks=sinks, return_residual=True, **_logits(op)
+    )
+    return output, lse[..., None], jnp.ones_like(lse[..., None])
+
+
+def _logits(op):
+    soft_cap = op.attn_logits_soft_cap or None
+    return dict(
+        scale=1.0,  # MaxText has scaled the query already.
+        logits_soft_cap=soft_cap,
+        implementation=("te", "xla") if soft_cap else "te",  # TE's kernel has no soft cap.
+    )
 
 
 def _cut_into_chunks(ids, limit, size):
@@ -109,11 +131,17 @@ def _unported(op, given):
     """The features of this call that the port lacks, so that none is dropped without a word."""
     is_sharded = _context_parallel(op.config, op.mesh) is not None
     has_images = given.get("bidirectional_mask") is not None
+    mode, kind = given["model_mode"], op.attention_type
+    is_local = kind in (AttentionType.LOCAL_SLIDING, AttentionType.CHUNK)
+    has_extras = is_local or has_images or given.get("record_max_logits")
     is_used = {name: given.get(name) is not None for name in _NOT_PORTED} | {
-        given["model_mode"]: given["model_mode"] != MODEL_MODE_TRAIN,
-        op.attention_type.value: op.attention_type.value not in _PORTED_TYPES,
+        kind.value: kind.value not in _PORTED_TYPES,
         "moba": op.config.moba,
-        "images with context parallelism": has_images and is_sharded,
+        "images with chunks": has_images and kind == AttentionType.CHUNK,
+        "a quantised or sharded cache": mode != MODEL_MODE_TRAIN and (op.kv_quant or is_sharded),
+        "decoding with a window, chunks, images or max logits": (
+            mode == MODEL_MODE_AUTOREGRESSIVE and has_extras
+        ),
     }
     return ", ".join(name for name, used in is_used.items() if used)
 
@@ -128,9 +156,14 @@ def apply():
             return original(op, **given)
         if unported := _unported(op, given):
             raise NotImplementedError(f"Not ported: {unported}. Use attention=dot_product.")
+        arrays = [given[name] for name in ("query", "key", "value", "decoder_segment_ids")]
+        if given["model_mode"] == MODEL_MODE_AUTOREGRESSIVE:
+            return decode(op, *arrays, sinks=given.get("sinks"))
+        earlier = given.get("previous_chunk")
         output = attention(
             op,
-            *(given[name] for name in ("query", "key", "value", "decoder_segment_ids")),
+            *arrays,
+            offset=None if earlier is None else earlier.shape[1],
             sinks=given.get("sinks"),
             image_tokens=given.get("bidirectional_mask"),
             max_logits=given.get("record_max_logits", False),

@@ -5,11 +5,13 @@
     python examples/train_decoder.py --size full --text path/to/folder
 
 A document is a paragraph of a text file. By default the text is Python's standard library.
+generate.py and grpo.py go on from here.
 """
 
 import argparse
 import re
 import sysconfig
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -110,20 +112,20 @@ def normalise(x):
     return (x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + 1e-6)).astype(jnp.bfloat16)
 
 
-def rotate(x):
+def rotate(x, positions):
     """Rotary positions. They are relative, so they need not restart with each document."""
-    _, length, _, size = x.shape
-    angle = jnp.arange(length)[:, None, None] * 10_000 ** -jnp.linspace(0, 1, size // 2, False)
+    angle = positions[..., None, None] * 10_000 ** -jnp.linspace(0, 1, x.shape[3] // 2, False)
     cos, sin, (a, b) = jnp.cos(angle), jnp.sin(angle), jnp.split(x, 2, axis=-1)
     return jnp.concatenate([a * cos - b * sin, a * sin + b * cos], axis=-1).astype(x.dtype)
 
 
-def block(size, attend, ids, x, weights):
+def block(size, attend, ids, positions, x, weights):
     h = normalise(x)
-    q, k, v = ((h @ weights[name]).reshape(*ids.shape, -1, size.head_dim) for name in "qkv")
+    q, k, v = ((h @ weights[name]).reshape(*x.shape[:2], -1, size.head_dim) for name in "qkv")
     options = {"sinks": weights["sinks"]} if size.sinks else {}
     options |= {"local_window_size": (size.window - 1, 0)} if size.window else {}
-    x += attend(rotate(q), rotate(k), v, ids, **options).reshape(x.shape) @ weights["out"]
+    q, k = rotate(q, positions), rotate(k, positions)
+    x += attend(q, k, v, ids, **options).reshape(x.shape) @ weights["out"]
     return x + jax.nn.gelu(normalise(x) @ weights["up"]) @ weights["down"]
 
 
@@ -133,19 +135,25 @@ def unrolled(layer, x, layers):
     return x
 
 
-def mean_loss(size, attend, parameters, tokens, ids, stack=unrolled):
-    """Nats for each byte that has one before it in its document."""
+def logits_of(size, attend, parameters, tokens, ids, positions=None, stack=unrolled):
+    """At each token, the logits of the next."""
+    positions = jnp.arange(tokens.shape[1]) if positions is None else positions
     weights = jax.tree.map(lambda x: x.astype(jnp.bfloat16), parameters)
     x = jax.nn.one_hot(tokens, BYTES, dtype=jnp.bfloat16) @ weights["embedding"]
-    x = stack(partial(block, size, attend, ids), x, weights["layers"])
-    logits = jnp.dot(normalise(x), weights["head"], preferred_element_type=jnp.float32)
+    x = stack(partial(block, size, attend, ids, positions), x, weights["layers"])
+    return jnp.dot(normalise(x), weights["head"], preferred_element_type=jnp.float32)
+
+
+def mean_loss(size, attend, parameters, tokens, ids, stack=unrolled):
+    """Nats for each byte that has one before it in its document."""
+    logits = logits_of(size, attend, parameters, tokens, ids, stack=stack)
     losses = optax.softmax_cross_entropy_with_integer_labels(logits[:, :-1], tokens[:, 1:])
     counts = (ids[:, 1:] == ids[:, :-1]) & (ids[:, 1:] != 0)
     return jnp.where(counts, losses, 0).sum() / jnp.maximum(counts.sum(), 1)
 
 
 def train(size, attend, tokens, ids, seed=0):
-    """The loss of each step. `attend` takes query, key, value, ids and any options."""
+    """The parameters, and each step's loss. `attend` takes query, key, value, ids and options."""
     peak = size.learning_rate
     rate = optax.warmup_cosine_decay_schedule(0, peak, size.steps // 10, size.steps, peak / 10)
     optimiser = optax.chain(
@@ -166,10 +174,17 @@ def train(size, attend, tokens, ids, seed=0):
         losses.append(loss)
         if len(losses) % 25 == 1:  # Reading a loss waits for the device.
             progress.set_postfix(loss=f"{float(loss):.3f}", refresh=False)
-    return np.array(jax.device_get(losses))
+    return parameters, np.array(jax.device_get(losses))
+
+
+class Model(NamedTuple):
+    size: Size
+    attend: Callable
+    parameters: dict
 
 
 def main(arguments=None):
+    """The trained `Model`, and each step's loss."""
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--text", type=Path, metavar="FOLDER", help="text files, at any depth")
     parser.add_argument("--size", choices=SIZES, default="tiny")
@@ -198,11 +213,11 @@ def main(arguments=None):
         implementation=options.implementation,
     )
     try:
-        losses = train(size, attend, tokens, ids)
+        parameters, losses = train(size, attend, tokens, ids)
     except TECompatError as error:
         parser.exit(1, f"{error}\n")
     print(f"The loss went from {losses[0]:.3f} to {losses[-10:].mean():.3f} nats a byte.")
-    return losses
+    return Model(size, attend, parameters), losses
 
 
 if __name__ == "__main__":

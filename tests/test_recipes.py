@@ -20,6 +20,10 @@ SAME = (IDS[:, :, None] == IDS[:, None]) & (IDS[:, None] > 0)
 BEHIND = np.arange(40)[:, None] - np.arange(40)
 CAUSAL, NEAR = SAME & (BEHIND >= 0), abs(BEHIND) < 5
 IN_IMAGE = (IMAGE[:, :, None] == IMAGE[:, None]) & (IMAGE[:, None] > 0)
+PREFIX = np.array([[1] * 4 + [0] * 11 + [1] * 9 + [0] * 16, [1] * 7 + [0] * 33], bool)
+FRAME = np.tile(np.arange(40) // 5, (2, 1))
+BRANCHES = np.int32([np.repeat([0, 1, 2, 0, 2, 3, 0], [4, 5, 6, 9, 6, 7, 3]), [1] * 20 + [2] * 20])
+IN_BRANCH = (BRANCHES[:, :, None] == BRANCHES[:, None]) | (BRANCHES[:, None] == 0)
 IN_CHUNK = np.arange(40)[:, None] // 16 == np.arange(40) // 16
 CROSS = (IDS[:, :, None] == IDS[::-1, None]) & (IDS[:, :, None] > 0)
 SINKS = np.float32([0, 1, 2, 3])
@@ -42,7 +46,10 @@ def recipes(implementation, monkeypatch):
         ("llama", [], CAUSAL, {}),
         ("mistral", [5], CAUSAL & NEAR, {}),
         ("gemma2", [5, 0.5], CAUSAL & NEAR, dict(scale=1 / 16, soft_cap=0.5)),
-        ("gemma3", [IMAGE, 5], (CAUSAL | (SAME & IN_IMAGE)) & NEAR, {}),
+        ("gemma3", [IMAGE, 5], (CAUSAL & NEAR) | (SAME & IN_IMAGE), {}),
+        ("prefix_lm", [PREFIX], CAUSAL | (SAME & PREFIX[:, None]), {}),
+        ("video", [FRAME], SAME & (FRAME[:, :, None] >= FRAME[:, None]), {}),
+        ("shared_prompts", [BRANCHES], CAUSAL & IN_BRANCH, {}),
         ("gpt_oss", [SINKS, 5], CAUSAL & NEAR, dict(sinks=SINKS)),
         ("llama4", [16], CAUSAL & IN_CHUNK, {}),
         ("alibi", [], CAUSAL, dict(bias=-SLOPES * BEHIND)),
@@ -78,3 +85,40 @@ def test_qk_clip(recipes):
     threshold = float(np.median(largest))
     _, factors = recipes["qk_clip"](*operands.values(), IDS, threshold)
     np.testing.assert_allclose(factors, np.minimum(threshold / largest, 1), rtol=0.01)
+
+
+def test_hugging_face(recipes):
+    operands, d_output = SHAPE.draw()
+    kept = np.int32([[0] * 7 + [1] * 33, [1] * 9 + [0] * 5 + [1] * 26])
+    output = jax.jit(recipes["hugging_face"])(*operands.values(), kept)
+    want = reference.attention(operands, (BEHIND >= 0) & (kept[:, None] > 0), d_output)
+    checks.assert_right({"output": output}, want)
+
+
+@pytest.mark.parametrize("implementation", ["xla"])
+def test_a_branch_counts_on_from_its_prompt(recipes):
+    positions, predictors = recipes["positions_and_predictors"](IDS, BRANCHES)
+    before = (CAUSAL & IN_BRANCH & (BEHIND > 0))[IDS > 0]
+    assert np.array_equal(positions[IDS > 0], before.sum(axis=1))
+    last, has_any = (before * np.arange(40)).max(axis=1), before.any(axis=1)
+    assert np.array_equal(predictors[IDS > 0][has_any], last[has_any])
+
+
+@pytest.mark.parametrize(
+    ("name", "keys", "steps"),
+    [("with_cache", 40, [20, 3, 1, 1]), ("with_ring_buffer", 5, [1] * 12)],
+)
+def test_generating(recipes, name, keys, steps):
+    operands, d_output = SHAPE.draw()
+    ids = np.int32([[0] * 6 + [1] * 34, [1] * 40])
+    extras, visible = ([ids], (BEHIND >= 0) & (ids[:, None] > 0))
+    if name == "with_ring_buffer":
+        extras, visible = [], ((BEHIND >= 0) & NEAR)[None]
+    cache = (np.full((2, keys, 2, 64), np.nan, d_output.dtype),) * 2
+    step, outputs = jax.jit(recipes[name]), []
+    for stop, count in zip(np.cumsum(steps), steps, strict=True):
+        new = (array[:, stop - count : stop] for array in operands.values())
+        output, cache = step(*new, cache, np.full(2, stop - count, np.int32), *extras)
+        outputs.append(output)
+    want = reference.attention(operands, visible, d_output)["output"][:, : sum(steps)]
+    checks.assert_right({"output": np.concatenate(outputs, axis=1)}, {"output": want})

@@ -1,4 +1,4 @@
-"""The decoder example: what it reads, and that it learns within each document alone."""
+"""The decoder example: what it reads and learns, what it generates, and its step of GRPO."""
 
 from functools import partial
 from importlib import import_module
@@ -9,10 +9,13 @@ import pytest
 
 from te_compat import fused_attention
 from te_compat._src import reference
+from tests import needs
 
 pytestmark = pytest.mark.thorough
 TEXT = "First paragraph,\nin two lines.\n\nSecond: café.\n \n\n    Third.\n"
 PARAGRAPHS = [b"First paragraph,\nin two lines.", "Second: café.".encode(), b"    Third."]
+SINKS = "--sinks", "--window", "8"
+_trained = {}
 
 
 @pytest.fixture
@@ -21,6 +24,21 @@ def example(monkeypatch):
     small = module.Size(32, 32, 1, 16, length=64, batch=2, steps=30, learning_rate=1e-2)
     monkeypatch.setitem(module.SIZES, "tiny", small)
     return module
+
+
+@pytest.fixture
+def trained(example, tmp_path):
+    """The model and its losses after training with these options, which each does only once."""
+
+    def train(*options):
+        if options not in _trained:
+            (tmp_path / "a.txt").write_text(f"{TEXT}\n" * 4, encoding="utf-8")
+            _trained[options] = example.main(
+                ["--text", str(tmp_path), "--implementation=xla", *options]
+            )
+        return _trained[options]
+
+    return train
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
@@ -65,10 +83,9 @@ def test_a_packed_row_has_the_loss_of_its_documents_apart(example):
     assert loss(*example.pack(documents, size.length)) == pytest.approx(np.mean(apart), rel=2e-3)
 
 
-@pytest.mark.parametrize("options", [[], ["--sinks", "--window", "8"]], ids=["plain", "sinks"])
-def test_it_learns(example, tmp_path, options):
-    (tmp_path / "a.txt").write_text(f"{TEXT}\n" * 4, encoding="utf-8")
-    losses = example.main(["--text", str(tmp_path), "--implementation", "xla", *options])
+@pytest.mark.parametrize("options", [(), SINKS], ids=["plain", "sinks"])
+def test_it_learns(trained, options):
+    _, losses = trained(*options)
     assert len(losses) == 30 and losses[-1] < losses[0] / 3
 
 
@@ -84,3 +101,44 @@ def test_bad_input_is_named(example, tmp_path, capsys, arguments, message):
     with pytest.raises(SystemExit):
         example.main([word.format(tmp_path) for word in arguments])
     assert message in capsys.readouterr().err
+
+
+def test_a_cache_generates_the_tokens_that_whole_rows_give(example, trained, implementation):
+    from examples import generate
+
+    model, _ = trained(*SINKS)
+    model = model._replace(attend=partial(model.attend, implementation=implementation))
+    prompts = [b"First paragraph,\nin", b"Sec"]
+    found = generate.generate(model, prompts, 8)
+    assert len(set(found[0].tolist())) > 3
+    for prompt, tokens in zip(prompts, found, strict=True):
+        row = np.int32([[*prompt, *tokens]])
+        logits = jax.jit(partial(example.logits_of, *model))(row, None)
+        assert logits[0, len(prompt) - 1 : -1].argmax(axis=1).tolist() == tokens.tolist()
+
+
+@needs.backward
+def test_a_shared_prompt_has_the_gradients_of_repeated_ones(example, implementation):
+    from examples import grpo
+
+    size, rng = example.SIZES["tiny"], np.random.default_rng(0)
+    attend = partial(fused_attention, is_causal=True, implementation=implementation)
+    model = example.Model(size, attend, example.initialise(size, jax.random.key(0)))
+    group = rng.integers(256, size=21), rng.integers(256, size=(3, 5)), np.float32([1, -2, 1])
+    shared, repeated = (grpo.gradients(model, way, *group) for way in (grpo.shared, grpo.repeated))
+    assert grpo.difference(shared, repeated) < 0.02
+
+    def without_branches(*arrays, branches):
+        return attend(*arrays)
+
+    leaking = grpo.gradients(model._replace(attend=without_branches), grpo.shared, *group)
+    assert grpo.difference(leaking, repeated) > 0.1
+
+
+def test_a_step_of_grpo_favours_the_better_completions(example, trained, monkeypatch):
+    from examples import grpo
+
+    found = trained()
+    monkeypatch.setattr(example, "main", lambda _: found)
+    before, after = grpo.main()
+    assert after < before

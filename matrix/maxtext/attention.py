@@ -33,6 +33,9 @@ CASES = {
     "images": ({}, dict(bidirectional_mask=_IMAGES)),
     "window-images": (_WINDOW, dict(bidirectional_mask=_IMAGES)),
     "max-logits": ({}, dict(record_max_logits=True)),
+    "prefill": ({}, dict(model_mode="prefill")),
+    "chunked-prefill": (_WINDOW, dict(model_mode="prefill", previous_chunk=np.zeros((2, 48)))),
+    "decoding": ({}, dict(model_mode="autoregressive", sinks=_SINKS)),
 }
 # With hardware=gpu, MaxText refuses its own default limit of -1. With this it passes it on.
 _OPTIONS = {"no-limit": dict(hardware="gpu_multiprocess", max_segments_per_seq=-1)}
@@ -54,6 +57,23 @@ def batch():
     return ids, positions, [array.astype(jnp.bfloat16) for array in arrays]
 
 
+def with_cache(query, key, value, ids, arguments):
+    """The queries of this step, and MaxText's two caches."""
+    if arguments["model_mode"] == "autoregressive":
+        in_use = (
+            np.int32(np.arange(64) < np.c_[[50, 64]]),
+            np.int32(np.arange(64) % 60 < [[9], [1]]),
+        )
+        return slice(1), [
+            (key[:, :64], value[:, :64], in_use[0]),
+            (key[:, 64:], value[:, 64:], in_use[1], in_use[1].sum(axis=1)),
+        ]
+    return slice(48, 96) if "previous_chunk" in arguments else slice(None), [
+        (key, value, ids),
+        None,
+    ]
+
+
 def results(config, kernel, dtype, fields, arguments):
     """The output, the gradients, and the largest logit of each head if that is recorded."""
     from flax import nnx
@@ -67,11 +87,14 @@ def results(config, kernel, dtype, fields, arguments):
 
     def loss(operands, sinks):
         op = AttentionOp(config, mesh, kernel, 128, 4, 2, dtype=dtype, rngs=nnx.Rngs(0), **fields)
-        given = arguments | {"sinks": sinks}
-        output = op(*operands, jnp.asarray(ids), jnp.asarray(positions), MODEL_MODE_TRAIN, **given)
-        output *= (ids > 0)[..., None, None]
+        given, own = {"model_mode": MODEL_MODE_TRAIN} | arguments | {"sinks": sinks}, slice(None)
+        if "model_mode" in arguments:
+            own, given["cached_values"] = with_cache(*operands, jnp.asarray(ids), arguments)
+        described = jnp.asarray(ids), jnp.asarray(positions)
+        output = op(operands[0][:, own], *operands[1:], *described, **given)
+        output *= (ids > 0)[:, own, None, None]
         largest = op.max_logits[...].max(axis=0) if "record_max_logits" in given else None
-        return (output * cotangent).sum(dtype=jnp.float32), (output, largest)
+        return (output * cotangent[:, own]).sum(dtype=jnp.float32), (output, largest)
 
     with jax.set_mesh(mesh), max_utils.maybe_get_transformer_engine_context(config):
         found = jax.jit(jax.grad(loss, (0, 1), has_aux=True))(operands, arguments.get("sinks"))

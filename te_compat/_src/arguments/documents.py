@@ -1,5 +1,6 @@
 """The arguments that say where documents end: lengths, and concrete ids with holes."""
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -7,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from te_compat._src.context_parallel.orders import Order
+from te_compat._src.jax_ext import meshes
 from te_compat._src.segments import holes
 from te_compat._src.segments.arrays import (
     Array,
@@ -60,7 +62,8 @@ def find_holes(source: Source | None) -> list[Array] | None:
 
 def filled(values: Array, in_hole: Array) -> Array:
     """A hole gets the value of the token before it."""
-    return take(values, np.where(in_hole, last_before(~in_hole), columns(in_hole)))
+    index = np.where(in_hole, last_before(~in_hole), columns(in_hole))
+    return meshes.with_auto_axes(lambda values: take(values, index), values, like=values)
 
 
 def hiding_holes(
@@ -69,7 +72,8 @@ def hiding_holes(
     """The dense mask that hides them, as queries and as keys."""
     sides = [~in_holes[0], ~in_holes[-1]]
     if query_offset is not None:
-        sides[0] = take(sides[1], query_offset[:, None] + np.arange(q_length, dtype=np.int32)[None])
+        index = query_offset[:, None] + np.arange(q_length, dtype=np.int32)[None]
+        sides[0] = meshes.with_auto_axes(partial(take, sides[1]), index, like=0)
     sides = order.reorder_sides(sides) if order else sides
     # Without the barrier, XLA would fold the whole mask into a constant.
     queries, keys = (materialized(jnp.asarray(side)) for side in sides)

@@ -29,7 +29,6 @@ from te_compat._src.mask import Band
 from te_compat._src.segments.arrays import is_traced
 from te_compat._src.segments.sources import Segments, Source, read_source
 from te_compat._src.segments.spans import RowLengths
-from te_compat._src.segments.structure import Marks
 from te_compat.errors import ArgumentError
 
 
@@ -116,8 +115,7 @@ def read_arguments(
         marks = jax.tree.map(lambda values: filled(values, holes[-1]), marks)
         real = hiding_holes(holes, sizes.q_length, offset, order_of(parallel) if parallel else None)
         dense = real if dense is None else real & dense
-    marked = jax.tree.map(Marks.of, marks)
-    places = Places(marked["bidirectional"], marked["branches"], offset)
+    places = Places(**marks, query_offset=offset)
     if parallel and (places.are_given or not lengths.are_equal):
         # Steps need plain documents, the same on both sides. Every strategy takes the same order.
         parallel = replace(parallel, strategy="all_to_all")

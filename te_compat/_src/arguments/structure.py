@@ -5,13 +5,12 @@ from typing import Any, NamedTuple
 from te_compat._src.segments.arrays import Array, as_array, namespace
 from te_compat._src.segments.lengths import as_int32
 from te_compat._src.segments.spans import Sizes
-from te_compat._src.segments.structure import Marks
 from te_compat.errors import ArgumentError, ArgumentTypeError
 
 
 class Places(NamedTuple):
-    blocks: Marks | None = None
-    branches: Marks | None = None
+    bidirectional: Array | None = None
+    branches: Array | None = None
     query_offset: Array | None = None
     """``int32[batch]``"""
 

@@ -62,7 +62,7 @@ def _with_documents(arguments: Arguments, mask: Mask, described: Described) -> M
 
     ends = [lengths.key, lengths.query if offset is None else None]
     structure, faults = find_structure(
-        found.spans, [end for end in ends if end is not None], places.blocks, places.branches
+        found.spans, [end for end in ends if end is not None], places.bidirectional, places.branches
     )
     if faults:
         found = found.without(find_bad_rows(faults), found.spans.covers(sizes.kv_length))

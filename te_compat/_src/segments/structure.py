@@ -19,16 +19,12 @@ from te_compat._src.segments.runs import runs_that_open_at, slots_for
 from te_compat._src.segments.spans import Spans, slot_of_tokens
 
 
-class Marks(NamedTuple):
+class _Marks(NamedTuple):
     """All that counts in the values of `bidirectional` or `branches`, as ``bool[batch, keys]``."""
 
     is_set: Array
     changes: Array
     """The value is not that of the token before."""
-
-    @classmethod
-    def of(cls, values: Array) -> "Marks":
-        return cls(values.astype(bool), values != previous(values))
 
 
 class Blocks(NamedTuple):
@@ -54,9 +50,13 @@ class Structure(NamedTuple):
 
 
 def find_structure(
-    documents: Spans, ends: list[Array], blocks: Marks | None, branches: Marks | None
+    documents: Spans, ends: list[Array], bidirectional: Array | None, of_branches: Array | None
 ) -> tuple[Structure, list[RowFault]]:
     """Tokens from any of the `ends`, ``int32[batch]``, are padding, and make no row bad."""
+    blocks, branches = (
+        None if values is None else _Marks(values.astype(bool), values != previous(values))
+        for values in (bidirectional, of_branches)
+    )
     marks = blocks or branches
     if marks is None:
         return Structure(), []
