@@ -13,6 +13,7 @@ from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
 from PIL import Image
 
+from harness.structure import whole_rows
 from te_compat import ContextParallel
 from te_compat._src.reference import visibility
 
@@ -53,6 +54,23 @@ def masks():
         axes.set_yticks(np.arange(len(ids)) + 0.5, ids)
         axes.set(xlabel="ids of the keys", ylabel="ids of the queries")
         axes.set_title(title(options) or "ids alone", family="monospace")
+    return figure
+
+
+def structure():
+    figure = Figure(figsize=(6.4, 3.5), layout="constrained")
+    runs = dict(
+        bidirectional=[0, 0, 1, 1, 1, 1, 0, 2, 2, 2, 0], branches=[0, 0, 0, 1, 1, 1, 2, 2, 3, 3, 3]
+    )
+    for axes, (name, values) in zip(figure.subplots(1, 2), runs.items(), strict=True):
+        (visible,) = whole_rows(
+            np.ones((1, len(values)), int), (None, 0), **{name: np.array([values])}
+        )
+        cells(axes, np.where(visible[..., None], COLOURS[values, None], GREY))
+        axes.set_xticks(np.arange(len(values)) + 0.5, values)
+        axes.set_yticks(np.arange(len(values)) + 0.5, values)
+        axes.set(xlabel="values of the keys", ylabel="values of the queries")
+        axes.set_title(name, family="monospace")
     return figure
 
 
@@ -110,7 +128,7 @@ def peers():
 
 def main():
     rcParams.update({"font.size": 10, "axes.titlesize": 10})
-    for draw in masks, alignments, orders, peers:
+    for draw in masks, structure, alignments, orders, peers:
         drawn = io.BytesIO()
         draw().savefig(drawn, dpi=110, facecolor="white", bbox_inches="tight")
         # A palette makes the file a third of the size.

@@ -1,7 +1,7 @@
 """MaxText's `attention=cudnn_flash_te`, on te_compat. docs/maxtext.md says how to use it.
 
 Call `apply()` before MaxText trains, or run this file in place of its trainer, with the same
-arguments. To port a fork for good, move `attention` and `reorder` into its source.
+arguments. To port a fork for good, move this file's functions into its source.
 """
 
 import functools

@@ -94,6 +94,12 @@ FEATURES = (
             "bias", "bias for each row", "window with bias", "packed bias", "mask", "packed mask"
         ),
     ),
+    _feature("Bias or mask over keys alone", _polyfilled("bias over keys", "mask over keys")),
+    _feature(
+        "Bidirectional blocks and branches",
+        _polyfilled("blocks", "blocks with a window", "branches", "branches with a window"),
+    ),
+    _feature("Decoding from a cache", _polyfilled("decoding")),
     _feature(
         "Odd or unequal head sizes",
         _polyfilled("head size 72", "head sizes 20 and 140"),
@@ -103,7 +109,9 @@ FEATURES = (
     _feature("Soft cap", Claim("refused", ("soft cap",))),
     _feature(
         "Packed documents on an A100",
-        _polyfilled("A100's route, few documents", "A100's route, any documents"),
+        _polyfilled(
+            "A100's route, few documents", "A100's route, any documents", "A100's route, long rows"
+        ),
         caveat="forced on a Hopper GPU",
     ),
     _feature(

@@ -11,6 +11,7 @@ from harness.checks import Shape
 from harness.environment import current
 from te_compat import ArgumentError, SegmentError, fused_attention
 from te_compat._src.xla import blocks
+from te_compat.flax import attention_fn
 
 KEYS = 600
 IDS = np.int32([np.repeat([0, 1], [37, 563]), np.repeat([3, 0, 5], [290, 2, 308]), [1] * KEYS])
@@ -178,3 +179,16 @@ def test_bad_arguments_are_named(changes, message):
     operands, _ = Shape(batch=2, q_length=1, kv_length=8, heads=1).draw()
     with pytest.raises(ArgumentError, match=message):
         fused_attention(**operands, **dict(CAUSAL, query_offset=3) | changes, implementation="xla")
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("spelling", ["offset", "flax"])
+def test_with_a_window_xla_computes_no_logits_for_the_rest_of_the_cache(spelling):
+    operands, _ = cache(1).draw()
+    options = dict(local_window_size=(30, 0), implementation="xla")
+    if spelling == "flax":
+        attend = partial(attention_fn, mask=(_KEYS <= 99)[None, None, None], **options)
+    else:
+        attend = partial(fused_attention, query_offset=99, **options)
+    program = str(jax.make_jaxpr(attend)(**operands))
+    assert "f32[3,4,1,31]" in program and f"f32[3,4,1,{KEYS}]" not in program

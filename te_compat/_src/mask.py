@@ -25,6 +25,8 @@ class Band:
     """The diagonal ends at a document's last key. False wherever that makes no difference."""
     aligned: bool = False
     """Every document is known to have as many keys as queries, as in self-attention."""
+    is_likely_aligned: bool = False
+    """That is not known, only because the documents came in a descriptor's two traced sides."""
     is_shifted: bool = False
     """The diagonal lies where the mask's `query_offset` says, which may be in neither corner."""
 

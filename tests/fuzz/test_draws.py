@@ -25,6 +25,35 @@ def test_a_draw_is_right(implementation, seed):
     assert verdict(draws.draw(seed, implementation=implementation, **fixed)) is None
 
 
+_SHARDED = dict(segments="ids", traced=True, sharded="batch and heads", heads=(4, 2), sinks=True)
+_CAUSAL = dict(_SHARDED, is_causal=True)
+MIXES = {
+    "runs": dict(_SHARDED, structure="bidirectional branches", mesh="auto", strategy="ring"),
+    "runs, dropout": dict(structure="bidirectional", window=(9, 0), dropout=0.3, transform="remat"),
+    "cache": dict(_CAUSAL, queries_in_a_cache=6, mesh="shard_map", mask="b11k", transform="vmap"),
+    "key bias": dict(_CAUSAL, bias="1h1k", bias_values="huge", mesh="auto", strategy="all_to_all"),
+    "halved": dict(_CAUSAL, gpu="sm80", q_length=288, limit=6, mesh="shard_map", transform="remat"),
+}
+
+
+@pytest.mark.te
+@pytest.mark.nvidia
+@pytest.mark.thorough
+@needs.backward
+@pytest.mark.parametrize("mix", MIXES)
+def test_the_routes_in_linear_memory_take_sharding_and_transformations(plans, mix):
+    assert verdict(dict(MIXES[mix], implementation="te")) is None
+    assert current.before("2.1") or not any("mask as the bias" in str(plan) for plan in plans)
+
+
+@needs.explicit_axes
+def test_blocks_may_be_sharded_by_token_over_an_explicit_axis():
+    assert (
+        verdict(dict(traced=True, mesh="explicit", sharded="tokens", structure="bidirectional"))
+        is None
+    )
+
+
 @needs.explicit_axes
 def test_remat_around_context_parallelism_under_explicit_axes():
     assert verdict(dict(transform="remat", mesh="explicit", strategy="all_to_all")) is None

@@ -134,6 +134,23 @@ AVOIDED = {
         shape=replace(SMALL, q_length=1, kv_length=24),
         ids=None,
     ),
+    "later keys of a block": Fault(
+        lambda config: config.left == 0,
+        spoiling("output", lambda x: x * 0.8),
+        options=dict(is_causal=True, bidirectional=IDS),
+    ),
+    "heads with spare dimensions": Fault(
+        lambda config: config.qk_dim > config.v_dim,
+        backward=_HALF_OF_DQ,
+        options=dict(mask=np.arange(24) % 3 > 0),
+    ),
+    "pieces of a cache": Fault(
+        lambda config: config.packed and not config.causal,
+        spoiling("output", lambda x: x * 0.5),
+        shape=replace(SMALL, q_length=2, kv_length=300),
+        ids=None,
+        options=dict(is_causal=True, query_offset=5),
+    ),
     "determinism": Fault(lambda config: config.packed and is_deterministic(), backward=_HALF_OF_DQ),
     "an exception": Fault(lambda config: config.packed, backward=raising),
 }

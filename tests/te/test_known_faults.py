@@ -125,6 +125,15 @@ def test_decoding_is_right_where_its_kernel_is_not(machine, gpu, cudnn):
     assert gpu == 100 or not any("BOTTOM_RIGHT" in call.mask for call in calls)
 
 
+@pytest.mark.modelled
+@pytest.mark.thorough
+@pytest.mark.parametrize("cudnn", [(9, 22, 0), (9, 26, 0)], ids=str)
+def test_one_query_keeps_cudnns_own_way_of_decoding_where_it_has_one(machine, plans, cudnn):
+    machine.cudnn = cudnn
+    check(Shape(2, 1, 1100, heads=4, kv_heads=1), None, key_value_seq_lengths=np.int32([1090, 7]))
+    assert plans[-1].is_native == (cudnn < (9, 24) or current.before("2.18"))
+
+
 @pytest.mark.parametrize("by", ["ids", "lengths"])
 def test_keys_without_queries_get_zero_gradients(request, monkeypatch, by):
     """Before cuDNN 9.18, grouped heads would get NaN if the kernel had a slot for such keys."""

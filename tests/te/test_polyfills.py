@@ -17,6 +17,7 @@ from te_compat import UnsupportedError, segment_descriptor
 from te_compat._src.te import bindings
 from te_compat._src.te.polyfills import halved_rows
 from te_compat.flax import DotProductAttention
+from tests import needs
 
 pytestmark = pytest.mark.te
 
@@ -180,3 +181,18 @@ def test_long_packed_rows_are_halved(a100, monkeypatch, plans, record_outcome, l
     checks.checked("te", *shape.draw(), ids, {}, local_window_size=window, return_residual=True)
     assert "rows halved down to small dense masks" in plans[-1].polyfills
     record_outcome("A100's route, long rows")
+
+
+@pytest.mark.thorough
+@needs.descriptor
+@pytest.mark.usefixtures("fresh_plans")
+def test_a_traced_descriptor_is_halved_if_its_sides_are_equal(a100, monkeypatch, plans):
+    monkeypatch.setattr(halved_rows, "CHUNK", 128)
+    operands, d_output = Shape(batch=1, q_length=300, heads=2).draw()
+    ids, other = (np.repeat([1, 2], [n, 300 - n])[None] for n in (200, 90))
+    options = dict(is_causal=True, max_segments_per_seq=5)
+    program = checks.prepared("te", operands, segment_descriptor((ids, ids)), d_output, **options)
+    assert "halved" in plans[-1].kernel
+    for sides in (ids, ids), (ids, other):
+        got = program(operands, segment_descriptor(sides), d_output)
+        checks.assert_right(got, *checks.expected(operands, d_output, sides, **options))

@@ -50,6 +50,7 @@ def check(shape=SMALL, ids=IDS, options=(), implementation="te"):
     passes = checks.both_passes(checks.attention(implementation, **options))
     got = jax.jit(passes)(operands, ids, d_output)
     segments = shape.unpacked_ids() if ids is None else ids
+    segments = segments[1] if "query_offset" in options else segments
     checks.assert_right(got, *checks.expected(operands, d_output, segments, **options))
 
 
@@ -80,7 +81,10 @@ def test_a_fault_that_no_table_lists_is_avoided(monkeypatch, plans, name):
         monkeypatch.setenv("NVTE_ALLOW_NONDETERMINISTIC_ALGO", "0")
     assert_wrong_without_trials(monkeypatch, fault)
     check(fault.shape, fault.ids, fault.options)
-    assert plans[-1].reason.startswith("the kernel failed a trial: ")
+    if name == "pieces of a cache":  # They are only faster, so the call can do without them.
+        assert plans[0].polyfills and plans[-1].is_native
+    else:
+        assert plans[-1].reason.startswith("the kernel failed a trial: ")
 
 
 @pytest.mark.modelled

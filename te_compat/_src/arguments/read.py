@@ -15,7 +15,12 @@ from te_compat._src.arguments.options import (
     read_options,
     with_traced_scale,
 )
-from te_compat._src.arguments.structure import Places, read_marks, read_query_offset
+from te_compat._src.arguments.structure import (
+    Places,
+    read_marks,
+    read_query_offset,
+    require_causal_self_attention,
+)
 from te_compat._src.call import Operands, Options
 from te_compat._src.context_parallel import sharding
 from te_compat._src.context_parallel.settings import (
@@ -27,9 +32,8 @@ from te_compat._src.context_parallel.settings import (
 from te_compat._src.implementations import Choice, read_implementations
 from te_compat._src.mask import Band
 from te_compat._src.segments.arrays import is_traced
-from te_compat._src.segments.sources import Segments, Source, read_source
+from te_compat._src.segments.sources import Segments, Source, is_descriptor, read_source
 from te_compat._src.segments.spans import RowLengths
-from te_compat.errors import ArgumentError
 
 
 @partial(
@@ -119,11 +123,10 @@ def read_arguments(
     if parallel and (places.are_given or not lengths.are_equal):
         # Steps need plain documents, the same on both sides. Every strategy takes the same order.
         parallel = replace(parallel, strategy="all_to_all")
-    if source is None or places.are_given or runs_in_steps(parallel):
-        # These check at run time that the two sides have the same documents.
-        aligned = sizes.q_length == sizes.kv_length and lengths.are_equal and not has_offset
-    else:
-        aligned = source.is_self_attention and lengths.are_equal
+    is_square = sizes.q_length == sizes.kv_length and lengths.are_equal and not has_offset
+    # These calls check at run time that the two sides have the same documents.
+    checks_sides = places.are_given or runs_in_steps(parallel)
+    aligned = is_square and (source is None or checks_sides or source.is_self_attention)
     band = read_band(
         sizes,
         is_causal,
@@ -132,8 +135,10 @@ def read_arguments(
         aligned=aligned,
         has_offset=has_offset,
     )
+    if is_descriptor(segments) and any(map(is_traced, jax.tree.leaves(source))):
+        band = replace(band, is_likely_aligned=is_square and not aligned)
     for name, values in marks.items():
-        _require_causal_self_attention(name, values, band)
+        require_causal_self_attention(name, values, band)
     return Arguments(
         operands=operands,
         segments=source,
@@ -154,13 +159,3 @@ def read_arguments(
         context_parallel=parallel,
         choice=choice,
     )
-
-
-def _require_causal_self_attention(name: str, values: Any, band: Band) -> None:
-    if values is not None and not band.causal:
-        raise ArgumentError(f"{name} needs causal attention. Pass is_causal=True.")
-    if values is not None and band.bottom_right:
-        raise ArgumentError(
-            f'{name} needs each query to stand at its own key, but causal_alignment="bottom_right" '
-            "moves the queries if their lengths differ from the keys'. Leave it out."
-        )

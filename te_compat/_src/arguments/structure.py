@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from te_compat._src.mask import Band
 from te_compat._src.segments.arrays import Array, as_array, namespace
 from te_compat._src.segments.lengths import as_int32
 from te_compat._src.segments.spans import Sizes
@@ -58,3 +59,13 @@ def read_marks(name: str, value: Any, sizes: Sizes, *, has_offset: bool) -> Arra
             f"{name} must hold integers or bools, not {array.dtype}. Create it as int32."
         )
     return array
+
+
+def require_causal_self_attention(name: str, values: Array | None, band: Band) -> None:
+    if values is not None and not band.causal:
+        raise ArgumentError(f"{name} needs causal attention. Pass is_causal=True.")
+    if values is not None and band.bottom_right:
+        raise ArgumentError(
+            f'{name} needs each query to stand at its own key, but causal_alignment="bottom_right" '
+            "moves the queries if their lengths differ from the keys'. Leave it out."
+        )

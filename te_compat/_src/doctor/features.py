@@ -12,6 +12,7 @@ from te_compat._src.plan import recorded_plans
 
 _BATCH, _LENGTH, _HEADS = 2, 256, 4
 _PACKED: dict[str, Any] = {"max_segments_per_seq": 4, "is_causal": True, "implementation": "te"}
+_RUNS = np.tile(np.arange(_LENGTH) // 100, (_BATCH, 1))
 
 
 class Feature(NamedTuple):
@@ -25,6 +26,7 @@ class Feature(NamedTuple):
     """Of queries and keys, and of values."""
     dtype: str = "bfloat16"
     queries: int = _LENGTH
+    keys: int = _LENGTH
     is_required: bool = False
     """Whether the doctor fails without it."""
 
@@ -45,6 +47,9 @@ FEATURES = (
     Feature("bias, unpacked", extra_operand="bias", id_arrays=0),
     Feature("bias", extra_operand="bias"),
     Feature("dense mask", extra_operand="mask"),
+    Feature("mask over keys", (("mask", np.arange(_LENGTH) % 3 > 0),)),
+    Feature("blocks and branches", (("bidirectional", _RUNS), ("branches", _RUNS))),
+    Feature("decoding", (("query_offset", 300),), kv_heads=1, queries=1, keys=2 * _LENGTH),
     Feature("log-sum-exp", (("return_residual", True),)),
     Feature("largest logit", (("return_max_logit", True),)),
     Feature("head size 72", head_sizes=(72, 72)),
@@ -61,8 +66,8 @@ def plan(feature: Feature, backward: bool) -> str | None:
     """
     shapes: dict[str, tuple[int, ...]] = {
         "query": (_BATCH, feature.queries, _HEADS, feature.head_sizes[0]),
-        "key": (_BATCH, _LENGTH, feature.kv_heads, feature.head_sizes[0]),
-        "value": (_BATCH, _LENGTH, feature.kv_heads, feature.head_sizes[1]),
+        "key": (_BATCH, feature.keys, feature.kv_heads, feature.head_sizes[0]),
+        "value": (_BATCH, feature.keys, feature.kv_heads, feature.head_sizes[1]),
     }
     if feature.extra_operand == "sinks":
         shapes["sinks"] = (_HEADS,)
@@ -80,7 +85,7 @@ def plan(feature: Feature, backward: bool) -> str | None:
         results = fused_attention(**(operands | options), segments=segments)
         return jax.tree.leaves(results)[0].sum()
 
-    ids = [jax.ShapeDtypeStruct((_BATCH, _LENGTH), jnp.int32)] * feature.id_arrays
+    ids = [jax.ShapeDtypeStruct((_BATCH, feature.keys), jnp.int32)] * feature.id_arrays
     with recorded_plans() as plans:
         jax.eval_shape(jax.grad(total) if backward else total, operands, ids)
     return " and ".join(plans[0].polyfills) or None

@@ -27,6 +27,10 @@ _NO_KERNEL = Cause(
     "a GPU and libraries for which TransformerEngine has a kernel",
     "Run te-compat doctor",
 )
+_STRUCTURE = (
+    "blocks and branches run without one only on the packed kernel of sm90 or sm100, and without "
+    "query_offset, unequal lengths, a dense bias or mask, or a window beside branches"
+)
 _SWITCHES = (capabilities.NONDETERMINISM,)
 _ROCM_SWITCHES = "NVTE_FUSED_ATTN", "NVTE_FUSED_ATTN_CK", "NVTE_FUSED_ATTN_AOTRITON"
 _REMOVABLE = (
@@ -110,14 +114,23 @@ def _cause(call: KernelCall, has_route: Callable[[KernelCall], bool]) -> Cause:
         return call.split.cause(call)
     if has_route(replace(call, is_quadratic=True)):
         obstacle = obstacles.find(call, faults) or Obstacle("the kernel lacks a feature")
-        way_out = obstacle.fault.suggestion if obstacle.fault else "Upgrade TransformerEngine"
+        reason, ways_out = obstacle.reason, []
+        if call.has_structure:
+            reason = _STRUCTURE
+        elif call.is_by_key and (call.has_bias or call.has_mask):
+            reason = "no kernel here takes these heads with spare dimensions for the bias or mask"
+        elif obstacle.fault or obstacle.said is not None:
+            ways_out = [
+                obstacle.fault.suggestion if obstacle.fault else "Upgrade TransformerEngine"
+            ]
         if call.slots > 1 and has_route(replace(call, slots=4, has_limit=True)):
-            way_out += ", or pass a max_segments_per_seq of at most 4"
+            ways_out.append("pass a max_segments_per_seq of at most 4")
+        way_out = ", or ".join([*ways_out, "use fewer or shorter rows on each device"])
         return Cause(
             "a call of this size that needs a dense mask",
             f"at most 2**31 logits on each device, not {call.logits // call.devices:,}. The mask "
-            f"is needed because {obstacle.reason}",
-            f"{way_out}, or use fewer or shorter rows on each device",
+            f"is needed because {reason}",
+            way_out[0].upper() + way_out[1:],
         )
     simpler, features = call, list(_REMOVABLE)
     if call.split:
