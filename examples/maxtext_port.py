@@ -35,8 +35,6 @@ def attention(
         ids = jnp.ones(key.shape[:2], jnp.int32)
     elif context_parallel:
         ids = context_parallel.restore(ids)  # The loader reordered them along with the tokens.
-    if image_tokens is not None and context_parallel:
-        image_tokens = context_parallel.restore(image_tokens)
 
     limit = config.max_segments_per_seq if config.packing else 1
     if limit <= 0:  # MaxText's -1 means no limit.
@@ -137,6 +135,7 @@ def _unported(op, given):
     is_used = {name: given.get(name) is not None for name in _NOT_PORTED} | {
         kind.value: kind.value not in _PORTED_TYPES,
         "moba": op.config.moba,
+        "images with context parallelism": has_images and is_sharded,
         "images with chunks": has_images and kind == AttentionType.CHUNK,
         "a quantised or sharded cache": mode != MODEL_MODE_TRAIN and (op.kv_quant or is_sharded),
         "decoding with a window, chunks, images or max logits": (

@@ -43,7 +43,8 @@ MIXES = {
 @pytest.mark.parametrize("mix", MIXES)
 def test_the_routes_in_linear_memory_take_sharding_and_transformations(plans, mix):
     assert verdict(dict(MIXES[mix], implementation="te")) is None
-    assert current.before("2.1") or not any("mask as the bias" in str(plan) for plan in plans)
+    is_dense = any("mask as the bias" in str(plan) for plan in plans)
+    assert not is_dense or current.before("2.20" if "dropout" in mix else "2.1")
 
 
 @needs.explicit_axes

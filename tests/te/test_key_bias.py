@@ -7,7 +7,6 @@ import pytest
 
 from harness import checks
 from harness.checks import Shape
-from harness.environment import current
 from te_compat._src.mask import KeyRanges
 from te_compat._src.te import levels
 
@@ -19,9 +18,9 @@ IDS = np.int32([np.repeat([1, 2, 0], [60, 70, 6]), np.repeat([0, 1], [9, 127]), 
 SHOWN = (np.random.default_rng(0).random((3, 1, 1, 136)) < 0.7) & (KEYS >= 20)
 
 
-def in_spare_dimensions(plans, packed=True):
-    """Before 1.13 the packed kernel keeps no statistics by token."""
-    return (SPARE in plans[-1].polyfills) != (packed and current.before("1.13"))
+@pytest.fixture
+def implementation():
+    return "te"
 
 
 @pytest.mark.parametrize(
@@ -31,7 +30,7 @@ def test_packed_alibi_keeps_its_precision(plans, record_outcome, dtype, size):
     operands, d_output = Shape(kv_heads=2, qk_dim=size, dtype=dtype).draw()
     operands["bias"] = 9000 + np.float32([0.84, 0.3, 0.01, -0.1])[:, None, None] * KEYS
     checks.checked("te", operands, d_output, IDS, {}, is_causal=True, max_segments_per_seq=2)
-    assert in_spare_dimensions(plans)
+    assert SPARE in plans[-1].polyfills
     record_outcome("bias over keys")
 
 
@@ -39,7 +38,7 @@ def test_packed_alibi_keeps_its_precision(plans, record_outcome, dtype, size):
 def test_an_attention_mask_hides_keys_and_what_they_hold(plans, record_outcome, dtype):
     options = dict(is_causal=True, return_residual=True, return_max_logit=True)
     checks.checked("te", *Shape(kv_heads=2, dtype=dtype).draw(), None, dict(mask=SHOWN), **options)
-    assert in_spare_dimensions(plans, packed=False)
+    assert SPARE in plans[-1].polyfills
     record_outcome("mask over keys")
 
 
