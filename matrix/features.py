@@ -97,7 +97,7 @@ FEATURES = (
     _feature("Bias or mask over keys alone", _polyfilled("bias over keys", "mask over keys")),
     _feature(
         "Bidirectional blocks and branches",
-        _polyfilled("blocks", "blocks with a window", "branches", "branches with a window"),
+        _polyfilled("blocks with a window", "branches"),
     ),
     _feature("Decoding from a cache", _polyfilled("decoding")),
     _feature(

@@ -36,9 +36,9 @@ def in_pieces(plans):
 @pytest.mark.parametrize(
     ("q_length", "options"),
     [
-        pytest.param(1, CAUSAL, id="one"),
+        thorough(1, CAUSAL, id="one"),
         pytest.param(8, dict(CAUSAL, local_window_size=(90, 0), return_residual=True), id="few"),
-        pytest.param(40, CAUSAL, id="chunk"),
+        thorough(40, CAUSAL, id="chunk"),
         thorough(40, dict(CAUSAL, local_window_size=(90, 0)), id="chunk-window"),
         thorough(8, dict(CAUSAL, local_window_size=(2, 0)), id="few-narrow"),
         thorough(1, dict(local_window_size=(70, 9), return_max_logit=True), id="one-two-sided"),
@@ -135,6 +135,7 @@ def test_an_a100_decodes_on_the_unpacked_kernel(a100, plans, window):
     assert ("the cache cut down to the window" in plans[-1].polyfills) == bool(window)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("offset", [-1, 6, 2**31 - 1])
 def test_a_query_outside_the_keys_makes_a_bad_row(implementation, offset):
     operands, _ = Shape(batch=2, q_length=3, kv_length=8, heads=1).draw()
@@ -147,13 +148,16 @@ def test_a_query_outside_the_keys_makes_a_bad_row(implementation, offset):
     np.testing.assert_allclose(output[0], checks.as_float(good[0]), atol=0.03)
 
 
+@pytest.mark.thorough
 def test_bad_ids_mark_the_queries_at_real_keys():
     operands, _ = Shape(batch=1, q_length=3, kv_length=8, heads=1).draw()
     attend = partial(fused_attention, **operands, **CAUSAL, query_offset=4, implementation="xla")
-    output = jax.jit(attend)(segments=np.int32([[0, 1, 1, 2, 2, 2, 0, 0]]))
-    assert np.isnan(checks.as_float(output)[0, :, 0, 0]).tolist() == [True] * 3
+    ids = np.int32([[1, 1, 1, 2, 2, 2, 0, 0]])
+    output = jax.jit(partial(attend, max_segments_per_seq=1))(segments=ids)
+    assert np.isnan(checks.as_float(output)[0, :, 0, 0]).tolist() == [True, True, False]
 
 
+@pytest.mark.thorough
 def test_concrete_ids_may_have_a_hole():
     operands, d_output = Shape(batch=1, q_length=3, kv_length=8, heads=1).draw()
     ids, options = np.int32([[1, 1, 0, 0, 1, 1, 1, 0]]), dict(CAUSAL, query_offset=np.int32(3))

@@ -28,10 +28,10 @@ def draw(names, shape=SHAPE, seed=0):
 @pytest.mark.parametrize(
     ("case", "names", "options"),
     [
-        ("blocks", BOTH[:1], {}),
+        pytest.param("blocks", BOTH[:1], {}, marks=pytest.mark.thorough),
         ("blocks with a window", BOTH[:1], WINDOW),
         ("branches", BOTH[1:], {}),
-        ("branches with a window", BOTH, WINDOW),
+        pytest.param("branches with a window", BOTH, WINDOW, marks=pytest.mark.thorough),
     ],
     ids=lambda value: value.replace(" ", "-") if isinstance(value, str) else "",
 )
@@ -69,6 +69,7 @@ def seen_by_each_query(segments, **options):
     return ["".join(map(str, np.flatnonzero(row))) for row in output[:, 0]]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("segments", "options", "seen"),
     [
@@ -86,6 +87,7 @@ def test_the_rules_by_example(segments, options, seen):
     assert seen_by_each_query(segments, **options, is_causal=True) == seen.split(" ")
 
 
+@pytest.mark.thorough
 def test_a_zero_after_a_branch_makes_a_bad_row(implementation):
     (operands, _), ids = (
         Shape(batch=2, q_length=8, heads=1).draw(),
@@ -101,12 +103,14 @@ def test_a_zero_after_a_branch_makes_a_bad_row(implementation):
     np.testing.assert_allclose(output[1], checks.as_float(alone[1]), atol=0.03)
 
 
+@pytest.mark.thorough
 def test_tokens_past_the_lengths_make_no_bad_row():
     options = dict(branches=[0, 1, 2, 0, 0], is_causal=True)
     assert seen_by_each_query(None, **options, query_seq_lengths=[3])[2:] == ["02", "", ""]
     assert seen_by_each_query(None, **options, key_value_seq_lengths=[3])[2] == "02"
 
 
+@pytest.mark.thorough
 def test_the_debug_mode_names_the_cause(monkeypatch, capsys):
     monkeypatch.setenv("TE_COMPAT_DEBUG", "1")
     operands, _ = Shape(batch=2, q_length=3, heads=1).draw()

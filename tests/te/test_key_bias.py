@@ -7,6 +7,7 @@ import pytest
 
 from harness import checks
 from harness.checks import Shape
+from te_compat import UnsupportedError
 from te_compat._src.mask import KeyRanges
 from te_compat._src.te import levels
 
@@ -70,6 +71,26 @@ def test_a_huge_bias_on_all_keys_of_a_query_changes_nothing(logits):
     got = checks.prepared("te", *given, **options)(*given)
     names = ["output"] if logits > 1 else set(got) - {"bias"}
     checks.assert_right({name: got[name] for name in names}, want)
+
+
+@pytest.mark.thorough
+def test_only_a_query_whose_whole_bias_is_too_low_for_float32_gets_nan():
+    operands, d_output = Shape(batch=2, q_length=400, heads=1).draw()
+    operands["bias"] = np.float32([1000, -1000]).reshape(2, 1, 1, 1) * np.arange(400, dtype="f")
+    output = jax.jit(checks.attention("te", is_causal=True))(operands, None)
+    is_nan = np.isnan(checks.as_float(output)).all(axis=(2, 3))
+    assert np.array_equal(is_nan, [np.arange(400) < 399 - 2**18 / 1000, [False] * 400])
+    want, _ = checks.expected(operands, d_output, np.ones((2, 400)), is_causal=True)
+    checks.assert_right({"output": output}, want, rows=~is_nan)
+
+
+@pytest.mark.thorough
+@pytest.mark.modelled
+def test_a_bias_over_too_many_keys_is_left_to_xla():
+    x = jax.ShapeDtypeStruct((1, 2**16, 2, 64), jnp.float16)
+    operands = dict(query=x, key=x, value=x, bias=jax.ShapeDtypeStruct((2**16,), jnp.float32))
+    with pytest.raises(UnsupportedError, match="rows are too long"):
+        jax.eval_shape(checks.attention("te"), operands, None)
 
 
 @pytest.mark.thorough

@@ -160,7 +160,7 @@ def test_a_window_is_closed_for_a_gate_that_takes_no_open_one(monkeypatch, plans
 @pytest.mark.parametrize(
     ("length", "window"),
     [
-        (600, (None, 0)),
+        (300, (None, 0)),
         *(
             pytest.param(*case, marks=pytest.mark.thorough)
             for case in [(600, (300, 0)), (1100, (40, None))]
@@ -178,7 +178,8 @@ def test_long_packed_rows_are_halved(a100, monkeypatch, plans, record_outcome, l
     ids = checks.random_ids(rng, shape, 9)
     ids[0], ids[1, :256], ids[1, 256:258] = 1, 5, 6
     ids[1] = np.maximum(ids[1], 0)
-    checks.checked("te", *shape.draw(), ids, {}, local_window_size=window, return_residual=True)
+    options = dict(local_window_size=window, max_segments_per_seq=12, return_residual=True)
+    checks.checked("te", *shape.draw(), ids, {}, **options)
     assert "rows halved down to small dense masks" in plans[-1].polyfills
     record_outcome("A100's route, long rows")
 

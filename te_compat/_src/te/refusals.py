@@ -118,7 +118,9 @@ def _cause(call: KernelCall, has_route: Callable[[KernelCall], bool]) -> Cause:
         if call.has_structure:
             reason = _STRUCTURE
         elif call.is_by_key and (call.has_bias or call.has_mask):
-            reason = "no kernel here takes these heads with spare dimensions for the bias or mask"
+            reason = (
+                "these heads cannot grow to carry the bias or mask, or rows are too long for that"
+            )
         elif obstacle.fault or obstacle.said is not None:
             ways_out = [
                 obstacle.fault.suggestion if obstacle.fault else "Upgrade TransformerEngine"

@@ -23,8 +23,13 @@ _FACTORS = 2048.0, 1.0, 1.0
 """The first lets float16 hold large values."""
 _HIDDEN = -(2.0**23)
 """Any lower, and the rounding of such a logit could overflow the kernel's exponential."""
-_SMALLEST_SCALE = 2.0**-10
-"""Below this, float16 cannot make a logit low enough to hide a key."""
+_SMALLEST_SCALE = 2.0**-8
+"""Below this, float16 cannot make a logit lower than `_LOWEST`."""
+_MOST_KEYS = {"bfloat16": 2**17, "float16": 2**15}
+"""The kernel adds the bias in float32. Over more keys, ALiBi grows so large that this would be
+coarser than the dtype."""
+_LOWEST = -(2.0**18)
+"""A query whose whole bias lies further below its row's largest would be 2% off. It gets NaN."""
 _NO_WEIGHT = 1024
 """Logits this far below the sink have no weight. Any further, and they would round it away."""
 _ALL_WEIGHT = 1e30
@@ -49,6 +54,8 @@ def _simplify(call: KernelCall) -> KernelCall | None:
         return None
     if call.dtype == jnp.float16 and call.options.scale < _SMALLEST_SCALE:
         return None
+    if call.has_bias and call.kv_length > _MOST_KEYS[call.dtype.name]:
+        return None
     return replace(
         call,
         qk_dim=_head_size(call),
@@ -64,9 +71,10 @@ def _run(call: KernelCall, attend: Attend, operands: Operands, mask: Mask) -> Re
     is_hidden, ranges = bias == -jnp.inf, mask.key_ranges(call.sizes).without_gap()
     sees = _sees_any(~is_hidden, ranges)
     sinks = None if operands.sinks is None else operands.sinks.astype(jnp.float32)[None, None]
-    shift = None
+    shift, factors = None, _factors(call)
     if call.has_bias:
         bias, shifts = levels.closed_up(bias, lambda: _logit_spread(call, operands, mask, sees))
+        factors = jnp.where(_sees_any(~(bias < _LOWEST), ranges)[..., None], factors, jnp.nan)
         if sinks is not None or call.options.returns_lse:
             shift = jnp.where(sees, levels.largest_in(shifts, ranges), 0)
     if sinks is not None and shift is not None:
@@ -78,7 +86,7 @@ def _run(call: KernelCall, attend: Attend, operands: Operands, mask: Mask) -> Re
     key, value = operands.key, operands.value
     if call.has_mask:  # Hidden keys and the queries that see none may hold NaN, as padding does.
         key, value = (jnp.where(is_hidden.all(axis=2)[..., None, None], 0, x) for x in (key, value))
-    query = jnp.where(sees[..., None], _joined(call, operands.query, _factors(call)), 0)
+    query = jnp.where(sees[..., None], _joined(call, operands.query, factors), 0)
     key = _joined(call, key, _stored(_entries(call, bias, is_hidden)))
     inner = operands._replace(query=query, key=key, value=value, bias=None, sinks=sinks)
     output, lse, _ = attend(inner, replace(mask, dense=None))
@@ -130,14 +138,10 @@ def _factors(call: KernelCall) -> jax.Array:
 
 
 def _entries(call: KernelCall, bias: jax.Array, is_hidden: jax.Array) -> jax.Array:
-    """``[batch or 1, kv_length, kv_heads or 1, spare dimensions]``. The last term has the gradient.
-
-    A bias that reaches down to the hidden keys has lost all precision, and becomes NaN.
-    """
+    """``[batch or 1, keys, kv_heads or 1, spare dimensions]``. The last term has the gradient."""
     kind = jnp.finfo(call.dtype)
     hidden = max(_HIDDEN / call.options.scale, float(kind.min) * _FACTORS[0])
-    rest = jnp.where(is_hidden, 0, bias) / call.options.scale
-    rest, terms = jnp.where(rest < hidden / 2, jnp.nan, rest), []
+    rest, terms = jnp.maximum(jnp.where(is_hidden, 0, bias) / call.options.scale, hidden), []
     for factor in _FACTORS[: _terms(call) - 1]:
         # XLA would drop a cast to 16 bits and back.
         term = jax.lax.stop_gradient(rest) / factor
