@@ -213,7 +213,7 @@ MUTATIONS = (
     Mutation("a flipped row's slots are flipped", "te/polyfills/blocks_and_branches.py",
              "length - kv_start - size, size)", "kv_start, size)", "2.10.0", "te-blocks"),
     Mutation("each part keeps its dropout mask", "te/merging.py",
-             "jnp.split(joined[0, 0], ends[:-1])", "jnp.split(joined[0, 0], ends[:-1])[::-1]", "2.13.0", "linear_memory_take and dropout"),
+             "jnp.split(joined[0, 0], ends[:-1])", "jnp.split(joined[0, 0], ends[:-1])[::-1]", "2.21.0", "linear_memory_take and dropout"),
     Mutation("a view zeroes other documents", "te/parts.py",
              "return self._only_real(self.arrange(array), 0)", "return self.arrange(array)", "2.13.0", "rows_are_halved"),
     Mutation("a window ends across a cut", "te/polyfills/halved_rows.py",
@@ -231,7 +231,7 @@ MUTATIONS = (
     Mutation("lengths move no diagonal", "dispatch/masks.py",
              "band.causal and lengths.key is None", "band.causal", "2.13.0", "cut_queries_and_keys"),
     Mutation("NaN in a cache is contained", "xla/decoding.py",
-             "~jnp.isfinite(sums.weighted)", "sums.total < 0", "2.13.0", "every_spelling and xla"),
+             "~jnp.isfinite(sums.weighted)", "sums.total < 0", "2.13.0", "every_spelling and holes"),
     Mutation("a transposed move has the standard flags", "jax_ext/linear.py",
              "    @standard_flags()\n    def backward", "    def backward", "2.13.0", "packed_input_runs_unpacked"),
 )
