@@ -40,7 +40,9 @@ CASES = {
     "A row for each document, limit 1": Case(
         MEDIUM._replace(documents=1), avoids=attrgetter("packed")
     ),
-    "A row for each document, limit 4": Case(MEDIUM, avoids=attrgetter("packed")),
+    "A row for each document, limit 2": Case(
+        MEDIUM._replace(documents=2), avoids=attrgetter("packed")
+    ),
     "Halved rows": Case(MEDIUM._replace(documents=8), avoids=attrgetter("packed")),
     "A dense mask beside documents": Case(MEDIUM, dict(mask=np.ones((2048, 2048), bool))),
     "float32 ALiBi and its gradient": Case(MEDIUM, operands={"bias": np.zeros((16, 1, 2048), "f")}),

@@ -222,6 +222,8 @@ MUTATIONS = (
              "_FACTORS = 2048.0, 1.0, 1.0", "_FACTORS = (1.0,)", "2.13.0", "alibi_keeps_its_precision"),
     Mutation("a head that sees no key gives zero", "te/polyfills/key_bias.py",
              "_ALL_WEIGHT = 1e30", "_ALL_WEIGHT = -1e30", "2.13.0", "keys_are_all_hidden"),
+    Mutation("a blind query is zeroed in place", "te/shard.py",
+             "jax.lax.cond(blind.any(),", "jax.lax.cond(False,", "2.13.0", "keys_are_all_hidden"),
     Mutation("wide gaps in a bias are narrowed", "te/levels.py",
              "_PRECISE = 2.0**13", "_PRECISE = jnp.inf", "2.13.0", "huge_bias_on_all_keys"),
     Mutation("a gap outweighs the logits", "te/levels.py",

@@ -44,8 +44,9 @@ def test_an_attention_mask_hides_keys_and_what_they_hold(plans, record_outcome, 
 
 
 @pytest.mark.thorough
-def test_a_head_whose_keys_are_all_hidden_gives_zero_beside_one_that_sees():
-    operands, d_output = Shape(kv_heads=2, extras={"sinks": (4,)}).draw()
+@pytest.mark.parametrize("extras", [{}, {"sinks": (4,)}], ids=len)
+def test_a_head_whose_keys_are_all_hidden_gives_zero_beside_one_that_sees(extras):
+    operands, d_output = Shape(kv_heads=2, extras=extras).draw()
     operands["bias"] = np.where(np.c_[[0, 70, 30, 136]] > KEYS, -np.inf, KEYS / 9)[:, None].astype(
         "f"
     )

@@ -11,3 +11,7 @@ def test_few_slots_go_unused_and_few_kernels_are_built(length, heads):
     sizes = sizes_on_offer(4, length, heads)
     assert len(sizes) <= 2 and sizes[0] <= max(length * heads // 2048, 8)
     assert 8 * sizes[-1] > length // 16, "documents of 128 tokens must not need a slot a token"
+
+
+def test_blocks_and_branches_get_a_smaller_size_too():
+    assert sizes_on_offer(4, 8192, 32, expects_few=True) == [16, *sizes_on_offer(4, 8192, 32)]

@@ -20,6 +20,8 @@ class Inputs(NamedTuple):
     """None if the layout is full. In self-attention the keys' fields are None."""
     bad_tokens: Array | None = None
     """As in `Mask`. The forward pass writes NaN there."""
+    blind: jax.Array | None = None
+    """``bool[batch, q_length, heads]``: queries whose output and gradients must be zero."""
     seeds: jax.Array | None = None
     """With dropout, ``uint32[batch, heads, 2]``. Each shard uses its first seed, so that the
     shards draw different masks."""

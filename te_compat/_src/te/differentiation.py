@@ -148,9 +148,13 @@ _lse.defvjp(_lse_forward, _lse_backward, symbolic_zeros=True)
 def _residuals(call: KernelCall, inputs: Inputs) -> Outputs:
     """The forward pass, with all that the backward pass needs of it."""
     own = inputs._replace(sinks=None) if call.merges_sinks else inputs
+    if call.only_blinds and not call.split and inputs.sinks is not None:
+        # Merging takes a pass over the output. A shard can write the few zeros in place.
+        own = own._replace(blind=jnp.broadcast_to(inputs.sinks > -jnp.inf, own.query.shape[:3]))
     outputs = _forward_pass(replace(call, backward=True), own)
     if call.merges_sinks and inputs.sinks is not None:
         output, lse = sinks.merge(outputs.output, _by_token(call, outputs.lse), inputs.sinks)
+        output = output if own.blind is None else outputs.output
         outputs = outputs._replace(output=output, lse=_by_token(call, lse))
     # TransformerEngine mixes a counter on the host into its dropout mask. If remat ran the forward
     # pass again, it would draw another mask, and the gradients would be wrong.

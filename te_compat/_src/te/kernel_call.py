@@ -43,6 +43,8 @@ class KernelCall:
     has_sinks: bool = False
     merges_sinks: bool = False
     """There are sinks, but they are merged into the kernel's results afterwards."""
+    only_blinds: bool = False
+    """Each of those is minus infinity, or takes all of its query's weight."""
     starts_at_zero: bool = False
     """Every document is known to start at its row's first token."""
     has_clean_padding: bool = False
@@ -55,6 +57,8 @@ class KernelCall:
     block_slots: int = 0
     branch_slots: int = 0
     """How many blocks, and how many prefixes and branches, a row has room for."""
+    expects_few: bool = False
+    """Without a limit, most rows use very few of the slots."""
     has_neighbouring_queries: bool = False
     """As in `Mask`."""
     is_quadratic: bool = False

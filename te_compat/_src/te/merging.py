@@ -2,8 +2,8 @@
 
 import itertools
 from collections.abc import Callable
-from functools import partial
-from typing import Any, TypeVar
+from functools import partial, reduce
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -26,6 +26,13 @@ _NO_KEYS = float(jnp.finfo(jnp.float32).min)
 _AT_ONCE = 6
 """XLA sums all parts in one pass over their results. Without a bound, memory would grow with their
 number. A ring needs none, as its parts are only as large as a rank's share."""
+
+
+class _Share(NamedTuple):
+    """The results over some of the keys."""
+
+    output: jax.Array
+    lse: jax.Array
 
 
 def labels(inputs: Inputs) -> Labels:
@@ -60,32 +67,39 @@ def by_rank(split: Split, inputs: Inputs) -> Inputs:
 def forward(split: Split, call: KernelCall, inputs: Inputs, over: MeshAxes) -> Outputs:
     """Merge the parts' outputs, each weighted by its share of the softmax's denominator."""
     query, states = inputs.query, []
-    output = jnp.zeros((*query.shape[:-1], inputs.value.shape[-1]), jnp.float32)
-    lse = jnp.full(query.shape[:-1], _NO_KEYS, jnp.float32)
 
-    def merged(part: Part, so_far: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        (output, lse), own = so_far, _on_ranks(_forward_part, part.call, _own_inputs(part))
+    def share_of(part: Part) -> _Share:
+        own = _on_ranks(_forward_part, part.call, _own_inputs(part))
         if call.options.dropout_rate:
             states.append(own.rng_state[0, 0, 0])
         if view := part.queries:
-            own = Outputs(view.put_back(own.output, 0), view.put_back(own.lse, _NO_KEYS))
-        total = jnp.logaddexp(lse, own.lse)
-        old, new = (jnp.exp(share - total)[..., None] for share in (lse, own.lse))
-        mixed = output.astype(jnp.float32) * old + own.output.astype(jnp.float32) * new
-        return mixed.astype(output.dtype), total
+            return _Share(view.put_back(own.output, 0), view.put_back(own.lse, _NO_KEYS))
+        return _Share(own.output, own.lse)
 
-    def finished(output: jax.Array) -> jax.Array:
+    def with_part(part: Part, so_far: _Share) -> _Share:
+        output, lse = _merged([so_far, share_of(part)])
+        return _Share(output.astype(so_far.output.dtype), lse)
+
+    def finished(shares: list[_Share]) -> _Share:
+        output, lse = _merged(shares)
         if inputs.bad_tokens is not None:
             output = jnp.where(_is_bad(split, call, inputs)[..., None, None], jnp.nan, output)
-        return output.astype(query.dtype)
+        return _Share(output.astype(query.dtype), lse)
 
+    zeros = jnp.zeros((*query.shape[:-1], inputs.value.shape[-1]), jnp.float32)
+    nothing = _Share(zeros, jnp.full(query.shape[:-1], _NO_KEYS, jnp.float32))
+    shares = [nothing] * (split.ranks > 1)
     for at, part in enumerate(_parts(split, call, inputs, over)):
         if _must_wait(split, at):
-            output, lse, inputs = versions.barrier((output, lse, inputs))
+            shares, inputs = versions.barrier(([_merged(shares)], inputs))
         part = _on_tensors_of(inputs, part) if part.keys else part
-        output = finished(output) if part.is_rare else output
-        output, lse = _unless_empty(part, partial(merged, part), (output, lse))
-    outputs = Outputs(output if part.is_rare else finished(output), lse if call.backward else None)
+        if part.is_rare or split.ranks > 1:
+            so_far = finished(shares) if part.is_rare else shares[0]
+            shares = [_unless_empty(part, partial(with_part, part), so_far)]
+        else:
+            shares.append(share_of(part))
+    output, lse = shares[0] if part.is_rare else finished(shares)
+    outputs = Outputs(output, lse if call.backward else None)
     if not states:
         return outputs
     words = jnp.concatenate(states)
@@ -102,9 +116,9 @@ def backward(split: Split, call: KernelCall, arrays: BackwardInputs, over: MeshA
     parts = _parts(split, call, inputs, over)
 
     def added(part: Part, state: Any, so_far: tuple[jax.Array, Keys]) -> tuple[jax.Array, Keys]:
-        assert arrays.outputs.lse is not None
-        by_query = arrays.outputs.output, arrays.outputs.lse, arrays.cotangent
-        output, lse, cotangent = map(part.queries.take, by_query) if part.queries else by_query
+        output, lse, cotangent = arrays.outputs.output, arrays.outputs.lse, arrays.cotangent
+        if lse is not None and (view := part.queries):  # The output is zero at padding already.
+            output, lse, cotangent = view.arrange(output), view.take(lse), view.take(cotangent)
         given = BackwardInputs(_own_inputs(part), Outputs(output, lse, state), cotangent)
         own = _on_ranks(_backward_part, part.call, given)
         of_query, of_keys = own.query, Keys(own.key, own.value)
@@ -130,6 +144,14 @@ def backward(split: Split, call: KernelCall, arrays: BackwardInputs, over: MeshA
         of_parts.append(_cast(d_keys, jnp.float32))
     d_keys = split.key_gradients(call, inputs, over, of_parts)
     return _cast(Gradients(d_query, d_keys.key, d_keys.value), inputs.query.dtype)
+
+
+def _merged(shares: list[_Share]) -> _Share:
+    if len(shares) == 1:
+        return shares[0]
+    total = reduce(jnp.logaddexp, (share.lse for share in shares))
+    terms = (x.output.astype(jnp.float32) * jnp.exp(x.lse - total)[..., None] for x in shares)
+    return _Share(reduce(jnp.add, terms), total)
 
 
 def _parts(split: Split, call: KernelCall, inputs: Inputs, over: MeshAxes) -> list[Part]:

@@ -40,6 +40,7 @@ def labels(call: KernelCall, inputs: Inputs) -> Labels:
             sinks="heads",
             spans=Spans._make([by_row] * 4),
             bad_tokens=by_row,
+            blind="batch _ heads",
             seeds=states,
         ),
         labelled(Outputs, output="batch _ heads _", lse=lse, rng_state=states),
@@ -54,7 +55,7 @@ def forward(call: KernelCall, inputs: Inputs) -> Outputs:
         found = _forward_with_padding(kernel, inputs, inputs.spans)
     else:
         found = _run(call, inputs, kernel)
-    output = found.output
+    output = found.output if inputs.blind is None else _write_zeros(found.output, inputs.blind)
     if inputs.bad_tokens is not None:
         output = _write_nan(output, inputs.bad_tokens)
     if not (call.backward or call.keeps_lse):
@@ -182,7 +183,9 @@ def _run(call: KernelCall, inputs: Inputs, kernel: Callable[[Inputs], _Result]) 
     if _is_by_slot(call, jax.eval_shape(_forward_in_pieces(call, inputs), inputs).lse):
         return kernel(inputs)
     heads = inputs.query.shape[2]
-    return slots.with_fewest_slots(inputs.spans, heads, lambda x: kernel(inputs._replace(spans=x)))
+    return slots.with_fewest_slots(
+        inputs.spans, heads, call.expects_few, lambda x: kernel(inputs._replace(spans=x))
+    )
 
 
 def _write_nan(output: jax.Array, bad_tokens: Array) -> jax.Array:
@@ -202,6 +205,17 @@ def _write_nan(output: jax.Array, bad_tokens: Array) -> jax.Array:
     if output.size <= _SMALL_OUTPUT:
         return write(output)
     return jax.lax.cond(bad_tokens.any(), write, lambda output: output, output)
+
+
+def _write_zeros(output: jax.Array, blind: jax.Array) -> jax.Array:
+    """In place, as `_write_nan` writes."""
+
+    def write(output: jax.Array) -> jax.Array:
+        row, token, head = jnp.indices(blind.shape, jnp.int32)
+        token += jnp.where(blind, 0, blind.shape[1])
+        return output.at[row, token, head].set(0, mode="drop", unique_indices=True)
+
+    return jax.lax.cond(blind.any(), write, lambda output: output, output)
 
 
 def _guard_offsets(call: KernelCall, inputs: Inputs) -> Inputs:

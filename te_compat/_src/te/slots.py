@@ -22,8 +22,9 @@ _FREE_SLOTS = 32
 """So many slots in a batch cost no measurable time."""
 
 
-def sizes_on_offer(batch: int, slots: int, heads: int) -> list[int]:
-    """One size for usual documents, and one for tiny ones if that is far larger.
+def sizes_on_offer(batch: int, slots: int, heads: int, expects_few: bool = False) -> list[int]:
+    """One size for usual documents, and one for tiny ones if that is far larger. Blocks and
+    branches are usually fewer than documents, and get a smaller size too.
 
     Each size is a kernel to compile, and a condition that the host must launch.
     """
@@ -31,10 +32,13 @@ def sizes_on_offer(batch: int, slots: int, heads: int) -> list[int]:
     usual, tiny = max(usual, _FEWEST_SLOTS, _FREE_SLOTS // batch), slots // _SHORTEST_DOCUMENT
     if 4 * usual > slots:
         return []
-    return [usual, tiny] if tiny >= 8 * usual else [usual]
+    few = max(usual // 4, _FEWEST_SLOTS, _FREE_SLOTS // batch)
+    return [few] * (expects_few and 2 * few <= usual) + [usual] + [tiny] * (tiny >= 8 * usual)
 
 
-def with_fewest_slots(spans: Spans, heads: int, run: Callable[[Spans], Result]) -> Result:
+def with_fewest_slots(
+    spans: Spans, heads: int, expects_few: bool, run: Callable[[Spans], Result]
+) -> Result:
     """``run(spans)``, with the spans cut to the smallest size that holds all their documents."""
     batch, slots = spans.q_length.shape
     needed = jnp.where(spans.q_length > 0, jnp.arange(1, slots + 1)[None], 0).max()
@@ -49,7 +53,7 @@ def with_fewest_slots(spans: Spans, heads: int, run: Callable[[Spans], Result]) 
             needed <= size, lambda: run(spans.with_slots(size)), lambda: first_that_fits(larger)
         )
 
-    return first_that_fits(sizes_on_offer(batch, slots, heads))
+    return first_that_fits(sizes_on_offer(batch, slots, heads, expects_few))
 
 
 def covered(start: Array, length: Array, tokens: int) -> jax.Array:

@@ -33,7 +33,7 @@ POLYFILLS = (
     equal_sides.POLYFILL,
     key_bias.POLYFILL,
     *blocks_and_branches.POLYFILLS,
-    document_per_row.POLYFILL,
+    *document_per_row.POLYFILLS,
     halved_rows.POLYFILL,
     mask_as_bias.POLYFILL,
     closed_window.POLYFILL,

@@ -78,7 +78,9 @@ class BlocksAndBranches(OnOneRank):
         plain = self.plain(call)
 
         def over_runs(slots: int, band: Band) -> KernelCall:
-            return replace(plain, band=band, slots=slots, has_limit=slots < call.q_length)
+            return replace(
+                plain, band=band, slots=slots, has_limit=slots < call.q_length, expects_few=True
+            )
 
         calls = {"causal": plain}
         if self.branch_slots:

@@ -4,6 +4,7 @@ Memory grows with the number of slots, so this serves rows of a few documents.
 """
 
 from dataclasses import replace
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -16,11 +17,9 @@ from te_compat._src.segments.spans import Spans
 from te_compat._src.te.kernel_call import KernelCall
 from te_compat._src.te.polyfills.base import Polyfill, only_where
 
-_MOST_SLOTS = 4
 
-
-def _simplify(call: KernelCall) -> KernelCall | None:
-    if not call.packed or call.slots > _MOST_SLOTS or call.split or call.has_bias or call.has_mask:
+def _simplify(slots: tuple[int, int], call: KernelCall) -> KernelCall | None:
+    if not call.packed or call.slots not in slots or call.split or call.has_bias or call.has_mask:
         return None
     if call.has_structure or call.band.is_shifted:
         return None
@@ -62,4 +61,7 @@ def _from_token(rows: jax.Array, start: jax.Array) -> jax.Array:
 # The gradient is a rotation, and no scatter.
 _rotate = with_transpose(_from_token, lambda cotangent, start: _from_token(cotangent, -start))
 
-POLYFILL = Polyfill("a row for each document", 40, _simplify, _run)
+POLYFILLS = (
+    Polyfill("a row for each document", 40, partial(_simplify, (1, 2)), _run),
+    Polyfill("a row for each document", 70, partial(_simplify, (3, 4)), _run),  # Halving is faster.
+)

@@ -63,12 +63,14 @@ def _simplify(call: KernelCall) -> KernelCall | None:
         has_mask=False,
         has_sinks=False,
         merges_sinks=True,
+        only_blinds=not call.has_sinks,
     )
 
 
 def _run(call: KernelCall, attend: Attend, operands: Operands, mask: Mask) -> Results:
     bias, *_ = meshes.vary_together((_one_bias(call, operands, mask), operands, mask))
-    is_hidden, ranges = bias == -jnp.inf, mask.key_ranges(call.sizes).without_gap()
+    is_hidden, whole = bias == -jnp.inf, mask.key_ranges(call.sizes)
+    ranges = whole.without_gap()
     sees = _sees_any(~is_hidden, ranges)
     sinks = None if operands.sinks is None else operands.sinks.astype(jnp.float32)[None, None]
     shift, factors = None, _factors(call)
@@ -81,7 +83,8 @@ def _run(call: KernelCall, attend: Attend, operands: Operands, mask: Mask) -> Re
         shift = jnp.maximum(shift, jax.lax.stop_gradient(sinks) - _NO_WEIGHT)
         sinks = sinks - shift
     # A sink that takes all weight gives zero for a query that sees no key, in both passes.
-    sinks = jnp.where(sees, -jnp.inf if sinks is None else sinks, _ALL_WEIGHT)
+    is_blind = ~sees & (whole.first < whole.stop)[..., None]
+    sinks = jnp.where(is_blind, _ALL_WEIGHT, -jnp.inf if sinks is None else sinks)
 
     key, value = operands.key, operands.value
     if call.has_mask:  # Hidden keys and the queries that see none may hold NaN, as padding does.
