@@ -62,10 +62,10 @@ def test_a_named_implementation_is_taken_at_its_word(monkeypatch):
 
 @pytest.mark.te
 @pytest.mark.usefixtures("a100")
-def test_packed_rows_of_8192_tokens_on_an_a100():
+def test_packed_cross_attention_over_8192_tokens_on_an_a100():
     x = jax.ShapeDtypeStruct((2, 8192, 32, 128), jnp.bfloat16)
     passes = checks.both_passes(checks.attention(None, is_causal=True, max_segments_per_seq=32))
-    ids = jax.ShapeDtypeStruct((2, 8192), jnp.int32)
+    ids = (jax.ShapeDtypeStruct((2, 8192), jnp.int32),) * 2
     with pytest.warns(FallbackWarning, match="(?s)packed input on sm80.*at most 4"):
         assert jax.eval_shape(passes, dict(query=x, key=x, value=x), ids, x)["key"].shape == x.shape
 
