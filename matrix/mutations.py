@@ -182,7 +182,7 @@ MUTATIONS = (
     Mutation("no scatter is split over uneven shards", "segments/arrays.py",
              ".at[at].set(row", ".at[at].max(row", "2.13.0", "unevenly_sharded"),
     Mutation("the tokens that get NaN are distinct", "te/shard.py",
-             ", unique_indices=True", "", "2.13.0", "rewritten"),
+             '.set(jnp.nan, mode="drop", unique_indices=True', '.set(jnp.nan, mode="drop"', "2.13.0", "rewritten"),
     Mutation("a dense mask is checked", "layers/mask_documents.py",
              "differs.any(axis=(1, 2)) | scattered", "scattered", "2.13.0", "read_from_a_mask"),
     Mutation("NNX does not unbind is_causal", "layers/attention_fn.py",
