@@ -179,7 +179,6 @@ def test_a_refusal_for_determinism_names_the_variable(machine, monkeypatch, gpu,
 def test_deterministic_packed_training_takes_no_terabytes(machine, monkeypatch):
     monkeypatch.setenv("NVTE_ALLOW_NONDETERMINISTIC_ALGO", "0")
     shape, ids = Shape(4, 32768, heads=32, qk_dim=128), jax.ShapeDtypeStruct((4, 32768), jnp.int32)
-    ids = ids, ids  # Self-attention would be halved.
     with pytest.raises(UnsupportedError, match="set CUDNN_FRONTEND_ATTN_DP_WORKSPACE_LIMIT=0"):
         trace(shape, ids, max_segments_per_seq=16)
     monkeypatch.setenv("CUDNN_FRONTEND_ATTN_DP_WORKSPACE_LIMIT", "0")

@@ -75,6 +75,13 @@ def _deterministic_scratch(call: KernelCall) -> int:
     return 2 * max(rows * call.slots, 32) * heads * rows**2 * call.q_length * call.kv_length
 
 
+def _has_huge_deterministic_scratch(call: KernelCall) -> bool:
+    """The parts of halved rows have clean padding. Their scratch is quadratic too, so they are no
+    way round."""
+    is_huge = call.packed and _deterministic_scratch(call) > 2**36
+    return call.backward and (is_huge or call.has_clean_padding)
+
+
 def _has_linear_determinism(machine: Machine) -> bool:
     return machine.is_zero(_WORKSPACE_LIMIT) and (machine.cudnn or ()) >= (9, 25)
 
@@ -254,7 +261,7 @@ KNOWN_FAULTS = (
     KnownFault(
         feature=f"a large packed backward pass on sm90 with {NONDETERMINISM}=0",
         effect="its scratch memory grows with the square of the tokens, to over 64 GiB",
-        affects=lambda call: call.packed and call.backward and _deterministic_scratch(call) > 2**36,
+        affects=_has_huge_deterministic_scratch,
         suggestion=f"With TransformerEngine 2.21 and cuDNN 9.25 or later, set {_WORKSPACE_LIMIT}=0",
         link="https://github.com/NVIDIA/cudnn-frontend/pull/398",
         gpus=(90,),
