@@ -99,12 +99,12 @@ CASES = {
 
 
 def programs(name, shape=workloads.LONG):
+    plain, arrays, peer, options = CASES[name](shape)
+
     def attend(implementation, limit):
-        options = CASES[name](shape._replace(batch=1, length=BLOCK))[3]
         is_forced = name.startswith("No packed") and implementation == "te"
         return avoiding(is_forced and attrgetter("packed"), ours(implementation, limit, **options))
 
-    plain, arrays, peer, options = CASES[name](shape)
     operands, d_output = workloads.draw(shape)
     of_baseline = shape
     if name == "Branches":

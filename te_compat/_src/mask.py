@@ -44,6 +44,11 @@ class Band:
         """Whether the window or the alignment can leave a document's query without any key."""
         return not self.aligned and (self.bottom_right or self.has_window)
 
+    def holds(self, ahead: Array) -> Array | bool:
+        """Whether a key that lies so far ahead of the diagonal is in the band."""
+        left, right = self.left, self.right
+        return (left is None or ahead >= -left) & (right is None or ahead <= right)
+
 
 class KeyRanges(NamedTuple):
     """``int32[batch, q_length]``. The range is empty for a query that sees no key."""
@@ -53,6 +58,13 @@ class KeyRanges(NamedTuple):
     """One past the last key."""
     gap: "KeyRanges | None" = None
     """The keys of other branches, which are left out. A gap never reaches the end of its range."""
+
+    @classmethod
+    def around(cls, pairs: jax.Array) -> "KeyRanges":
+        """From the first key to the last that ``bool[batch, heads, q, kv]`` keeps for any head."""
+        keys = jnp.arange(pairs.shape[3], dtype=jnp.int32)
+        first = jnp.where(pairs, keys, len(keys)).min(axis=(1, 3))
+        return cls(first, jnp.where(pairs, keys + 1, 0).max(axis=(1, 3)))
 
     def holds(self, keys: jax.Array) -> jax.Array:
         """`keys` has a last axis more than the ranges, and broadcasts against them."""

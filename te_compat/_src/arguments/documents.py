@@ -22,7 +22,7 @@ from te_compat._src.segments.arrays import (
 )
 from te_compat._src.segments.ids import classify
 from te_compat._src.segments.lengths import as_int32
-from te_compat._src.segments.sources import Segments, Source
+from te_compat._src.segments.sources import Segments
 from te_compat._src.segments.spans import RowLengths, Sizes
 from te_compat.errors import ArgumentError
 
@@ -47,11 +47,9 @@ def read_row_lengths(query: Any, key: Any, sizes: Sizes) -> RowLengths:
     return RowLengths(queries, read("key_value_seq_lengths", key, sizes.kv_length))
 
 
-def find_holes(source: Source | None) -> list[Array] | None:
+def find_holes(source: Segments) -> list[Array] | None:
     """For each side, the padding inside documents. None unless concrete ids have any."""
-    if not isinstance(source, Segments) or source.positions is not None:
-        return None
-    if not on_host(*source.sides):
+    if source.positions is not None or not on_host(*source.sides):
         return None
     sides = classify(source.sides, source.pad_id)
     found = [holes.find(side) for side in sides]

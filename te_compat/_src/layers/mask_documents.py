@@ -40,7 +40,7 @@ def documents(
     ahead, bottom_right = key - columns(allowed)[..., None], ends.are_given
     if ends.query is not None and ends.key is not None:
         ahead = ahead + (ends.query - ends.key)[:, None, None]
-    meant = allowed & _holds(of_row, ahead)
+    meant = allowed & of_row.holds(ahead)
     allowed = allowed if bottom_right else meant
     first = xp.where(allowed, key, length).min(axis=2)
     stop = xp.where(allowed, key + 1, 0).max(axis=2)
@@ -54,15 +54,9 @@ def documents(
     inside = step * (kv.positions()[:, None, ::step] - q.positions()[:, ::step, None])
 
     same = (q_ids[..., None] == kv_ids[:, None]) & (q_ids[..., None] > 0)
-    differs = meant != (same & _holds(of_document, inside))
+    differs = meant != (same & of_document.holds(inside))
     scattered = (kv.documents != q.documents) | ((kv_ids > 0) & (kv_ids < cummax(kv_ids))).any(
         axis=1
     )
     bad = differs.any(axis=(1, 2)) | scattered | (q.documents > (limit or q_ids.shape[1]))
     return Found((xp.where(bad[:, None], 0, q_ids), xp.where(bad[:, None], 0, kv_ids)), bad)
-
-
-def _holds(band: Band, ahead: Array) -> Array | bool:
-    """Whether a key that lies so far ahead of the diagonal is in the band."""
-    left, right = band.left, band.right
-    return (left is None or ahead >= -left) & (right is None or ahead <= right)

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 
 from te_compat._src.jax_ext import control_flow
 from te_compat._src.mask import KeyRanges
+from te_compat._src.xla.tiles import take
 
 _PRECISE = 2.0**13
 """Up to this size, float32 rounds a logit by less than 16 bits round its weight."""
@@ -65,7 +66,7 @@ def at_keys(array: jax.Array, index: jax.Array) -> jax.Array:
     """``[batch, q_length, heads or 1]``, for one key of each query."""
     index = jnp.clip(index, 0, array.shape[1] - 1)
     rows = jnp.broadcast_to(array, (len(index), *array.shape[1:]))
-    return jax.vmap(lambda row, at: row.at[at].get(mode="promise_in_bounds"))(rows, index)
+    return take(rows, index)
 
 
 def largest_in(array: jax.Array, ranges: list[KeyRanges]) -> jax.Array:

@@ -6,6 +6,9 @@ Arrays are ``[batch, tokens..., heads]``, with a last axis for the head size whe
 import jax
 import jax.numpy as jnp
 
+_NO_WEIGHT = 1024
+"""Logits this far below the sink have no weight. Any further, and they would round it away."""
+
 
 def merge(output: jax.Array, lse: jax.Array, sinks: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The output and log-sum-exp that the kernel would have given with these sinks.
@@ -15,6 +18,12 @@ def merge(output: jax.Array, lse: jax.Array, sinks: jax.Array) -> tuple[jax.Arra
     # At padding the output is zero, and the log-sum-exp may hold anything.
     kept = jnp.where(jnp.isfinite(lse), jax.nn.sigmoid(lse - sinks), 1)
     return (output * kept[..., None]).astype(output.dtype), jnp.logaddexp(lse, sinks)
+
+
+def shifted(sinks: jax.Array, shift: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The sinks beside logits that lack `shift`, and what their log-sum-exp then lacks."""
+    shift = jnp.maximum(shift, jax.lax.stop_gradient(sinks) - _NO_WEIGHT)
+    return sinks - shift, shift
 
 
 def gradient(

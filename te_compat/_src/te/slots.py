@@ -63,7 +63,8 @@ def covered(start: Array, length: Array, tokens: int) -> jax.Array:
 
 def document_ends(start: Array, length: Array, tokens: int) -> jax.Array:
     """``int32[batch, tokens]``: where each token's document ends, and 0 at padding."""
-    return jnp.where(covered(start, length, tokens), _last_ends(start, length, tokens), 0)
+    ends = _last_ends(start, length, tokens)
+    return jnp.where(ends > jnp.arange(tokens)[None], ends, 0)
 
 
 def _last_ends(start: Array, length: Array, tokens: int) -> jax.Array:

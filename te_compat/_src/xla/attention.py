@@ -53,8 +53,7 @@ def _within(dense: jax.Array | None, ranges: KeyRanges) -> KeyRanges:
     """Narrow each query's range of keys to those that `dense` keeps, so that blocks are skipped."""
     if dense is None or dense.shape[3] == 1:
         return ranges
-    keys = jnp.arange(dense.shape[3], dtype=jnp.int32)
+    kept = KeyRanges.around(dense)
     return ranges._replace(
-        first=jnp.maximum(ranges.first, jnp.where(dense, keys, len(keys)).min(axis=(1, 3))),
-        stop=jnp.minimum(ranges.stop, jnp.where(dense, keys + 1, 0).max(axis=(1, 3))),
+        first=jnp.maximum(ranges.first, kept.first), stop=jnp.minimum(ranges.stop, kept.stop)
     )

@@ -11,6 +11,9 @@ from te_compat._src.mask import Mask
 from te_compat._src.plan import Attend
 from te_compat._src.te.kernel_call import KernelCall
 
+TILE = 128
+"""The kernel takes so many tokens at a time."""
+
 
 class Polyfill(NamedTuple):
     name: str
@@ -35,6 +38,12 @@ def only_where(sees: jax.Array, results: Results) -> Results:
     return Results(jnp.where(sees[..., None], results.output, 0), lse)
 
 
-def padded(array: jax.Array, axis: int, size: int, value: float = 0) -> jax.Array:
-    widths = [(0, size - length if at == axis else 0) for at, length in enumerate(array.shape)]
+def whole_tiles(tokens: int) -> int:
+    return tokens + -tokens % TILE
+
+
+def padded(array: jax.Array, axis: int, size: int, value: float = 0, start: int = 0) -> jax.Array:
+    """`axis` grows to `size`, with `array` from `start` on."""
+    widths = [(0, 0)] * array.ndim
+    widths[axis] = start, size - start - array.shape[axis]
     return jnp.pad(array, widths, constant_values=value)

@@ -15,11 +15,10 @@ from te_compat._src.mask import Mask
 from te_compat._src.plan import Attend
 from te_compat._src.te.kernel_call import KernelCall
 from te_compat._src.te.polyfills.base import Polyfill, only_where
+from te_compat._src.te.sinks import shifted
 
 _EXACT_FROM = 256
 """From this size on, subtracting within the query's dtype rounds no entry that carries weight."""
-_NO_WEIGHT = 1024
-"""Logits this far below the sink have no weight. Any further, and they would round it away."""
 
 
 def _simplify(call: KernelCall) -> KernelCall | None:
@@ -46,9 +45,7 @@ def _run(call: KernelCall, attend: Attend, operands: Operands, mask: Mask) -> Re
     shift = peak.swapaxes(1, 2).astype(jnp.float32)
     sinks = operands.sinks
     if sinks is not None:
-        sinks = sinks.astype(jnp.float32)
-        shift = jnp.maximum(shift, jax.lax.stop_gradient(sinks) - _NO_WEIGHT)
-        sinks = sinks - shift
+        sinks, shift = shifted(sinks.astype(jnp.float32), shift)
     results = attend(operands._replace(bias=bias.astype(call.dtype), sinks=sinks), mask)
     if results.lse is not None:
         results = results._replace(lse=results.lse + shift)

@@ -23,7 +23,7 @@ from te_compat._src.mask import Band, KeyRanges, Mask
 from te_compat._src.plan import Attend
 from te_compat._src.segments.spans import Spans
 from te_compat._src.te.kernel_call import KernelCall
-from te_compat._src.te.polyfills.base import Polyfill
+from te_compat._src.te.polyfills.base import TILE, Polyfill
 from te_compat._src.xla import attention as xla
 from te_compat._src.xla.tiles import take
 
@@ -32,7 +32,6 @@ _AT_ONCE = 128
 """A GPU works on about so many pieces times key heads at a time."""
 _TURNS = 4
 """Rows differ in length. With so many turns, their pieces even out."""
-_TILE = 128
 
 
 class _Shares(NamedTuple):
@@ -96,8 +95,8 @@ def _run(call: KernelCall, attend: Attend, operands: Operands, mask: Mask) -> Re
     pairs = mask.visibility(call.sizes).pairs
     pairs = jnp.broadcast_to(pairs, (call.batch, *pairs.shape[1:]))
     keys = jnp.arange(call.kv_length, dtype=jnp.int32)[None, None, None]
-    first = jnp.where(pairs, keys, call.kv_length).min(axis=(1, 3))
-    ranges = KeyRanges(first, jnp.where(pairs, keys + 1, 0).max(axis=(1, 3)))
+    ranges = KeyRanges.around(pairs)
+    first = ranges.first
     is_hole = ~pairs & (keys >= first[:, None, :, None])
     common = _common_keys(ranges, jnp.where(is_hole, keys, call.kv_length).min(axis=(1, 3)))
     is_beyond = (first < common.first - _edge(call)) | (ranges.stop > common.stop + _edge(call))
@@ -167,7 +166,7 @@ def _on_the_kernel(
 ) -> _Shares:
     pieces, (batch, q_length, group, kv_heads, _) = _pieces(call), operands.query.shape
     piece = jnp.arange(pieces, dtype=jnp.int32)[None]
-    size = -((keys.first - keys.stop) // (pieces * _TILE)) * _TILE
+    size = -((keys.first - keys.stop) // (pieces * TILE)) * TILE
     start = keys.first + piece * size
     length = jnp.minimum(size, keys.stop - start)
     tokens = jnp.full_like(start, q_length * group)

@@ -16,6 +16,7 @@ from te_compat._src.plan import Attend
 from te_compat._src.segments.spans import Spans
 from te_compat._src.te.kernel_call import KernelCall
 from te_compat._src.te.polyfills.base import Polyfill, only_where
+from te_compat._src.xla.tiles import take
 
 
 def _simplify(slots: tuple[int, int], call: KernelCall) -> KernelCall | None:
@@ -55,7 +56,7 @@ def _run(call: KernelCall, attend: Attend, operands: Operands, mask: Mask) -> Re
 def _from_token(rows: jax.Array, start: jax.Array) -> jax.Array:
     """Each row, starting from its token `start`."""
     index = (jnp.arange(rows.shape[1], dtype=jnp.int32) + start) % rows.shape[1]
-    return jax.vmap(lambda row, at: row.at[at].get(mode="promise_in_bounds"))(rows, index)
+    return take(rows, index)
 
 
 # The gradient is a rotation, and no scatter.

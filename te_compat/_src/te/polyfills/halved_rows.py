@@ -20,11 +20,10 @@ from te_compat._src.te import slots
 from te_compat._src.te.buffers import Inputs
 from te_compat._src.te.kernel_call import KernelCall
 from te_compat._src.te.parts import OnOneRank, Part, View
-from te_compat._src.te.polyfills.base import Polyfill, padded
+from te_compat._src.te.polyfills.base import Polyfill, padded, whole_tiles
 
 CHUNK = 512
 """The work within chunks grows with their size, and each halving passes over half the tokens."""
-_TILE = 128
 
 
 class _Stretches(NamedTuple):
@@ -40,20 +39,22 @@ class _Stretches(NamedTuple):
 
     @property
     def length(self) -> int:
-        return _whole_tiles(self.front + self.tokens)
+        return whole_tiles(self.front + self.tokens)
 
     def take(self, array: jax.Array) -> jax.Array:
         whole = self.rows * self.step
         array = padded(array[:, :, self.start : self.start + whole], 2, whole)
         array = array.reshape(len(array), self.rows, self.step, *array.shape[3:])
         array = array[:, :, : self.tokens]
-        return _placed(array[:, :, ::-1] if self.is_flipped else array, self.front, self.length)
+        return padded(
+            array[:, :, ::-1] if self.is_flipped else array, 2, self.length, 0, self.front
+        )
 
     def put_back(self, length: int, array: jax.Array, fill: float) -> jax.Array:
         array = array[:, :, self.front : self.front + self.tokens]
         array = padded(array[:, :, ::-1] if self.is_flipped else array, 2, self.step, fill)
         array = array.reshape(len(array), 1, -1, *array.shape[3:])
-        return _placed(array[:, :, : length - self.start], self.start, length, fill)
+        return padded(array[:, :, : length - self.start], 2, length, fill, self.start)
 
     def view(self, length: int, real: jax.Array) -> View:
         return View(self.take, partial(self.put_back, length), real)
@@ -157,20 +158,9 @@ def _within_chunks(call: KernelCall, ids: jax.Array) -> jax.Array:
     """The mask as a bias. Padding sees padding, so that every query sees a key."""
     visible, tokens = ids[..., None] == ids[..., None, :], jnp.arange(ids.shape[2], dtype=jnp.int32)
     ahead = (tokens[None] - tokens[:, None])[None, None]
-    if call.band.left is not None:
-        visible &= ahead >= -call.band.left
-    if call.band.right:
-        visible &= ahead <= call.band.right
+    # Causality is left to the kernel.
+    visible &= Band(call.band.left, call.band.right or None).holds(ahead)
     return jnp.where(visible, 0, -jnp.inf).astype(call.dtype)[:, :, None]
-
-
-def _placed(array: jax.Array, start: int, length: int, fill: float = 0) -> jax.Array:
-    widths = [(0, 0), (0, 0), (start, length - start - array.shape[2])]
-    return jnp.pad(array, widths + [(0, 0)] * (array.ndim - 3), constant_values=fill)
-
-
-def _whole_tiles(tokens: int) -> int:
-    return tokens + -tokens % _TILE
 
 
 def _simplify(call: KernelCall) -> KernelCall | None:
@@ -178,7 +168,7 @@ def _simplify(call: KernelCall) -> KernelCall | None:
         return None
     if call.split or call.has_bias or call.has_mask or call.has_structure:
         return None
-    chunk = _whole_tiles(math.ceil(call.q_length / math.ceil(call.q_length / CHUNK)))
+    chunk = whole_tiles(math.ceil(call.q_length / math.ceil(call.q_length / CHUNK)))
     return replace(call, layout="packed", split=HalvedRows(chunk))
 
 

@@ -31,7 +31,7 @@ def _multiples_of(step: int) -> Callable[[int, int], _Sizes]:
     return lambda qk_dim, v_dim: (qk_dim + -qk_dim % step, v_dim + -v_dim % step)
 
 
-def _latent(qk_dim: int, v_dim: int) -> _Sizes:
+def latent(qk_dim: int, v_dim: int) -> _Sizes:
     """DeepSeek's sizes, for which there are kernels that take no others above 128."""
     return (192, 128) if 128 < qk_dim <= 192 and v_dim <= 128 else (qk_dim, v_dim)
 
@@ -39,7 +39,7 @@ def _latent(qk_dim: int, v_dim: int) -> _Sizes:
 POLYFILLS = (
     _polyfill("a multiple of 8", 3, _multiples_of(8)),
     _polyfill("a multiple of 16", 3.5, _multiples_of(16)),
-    _polyfill("192 and 128", 4, _latent),
+    _polyfill("192 and 128", 4, latent),
     _polyfill("one size", 5, lambda *sizes: (max(sizes), max(sizes))),
     _polyfill("256", 10, lambda *sizes: (256, 256) if 128 < max(sizes) < 256 else sizes),
 )

@@ -18,6 +18,8 @@ from te_compat._src.segments.arrays import materialized
 from te_compat._src.te import levels
 from te_compat._src.te.kernel_call import KernelCall
 from te_compat._src.te.polyfills.base import Polyfill, padded
+from te_compat._src.te.polyfills.head_sizes import latent
+from te_compat._src.te.sinks import shifted
 
 _FACTORS = 2048.0, 1.0, 1.0
 """The first lets float16 hold large values."""
@@ -30,8 +32,6 @@ _MOST_KEYS = {"bfloat16": 2**17, "float16": 2**15}
 coarser than the dtype."""
 _LOWEST = -(2.0**18)
 """A query whose whole bias lies further below its row's largest would be 2% off. It gets NaN."""
-_NO_WEIGHT = 1024
-"""Logits this far below the sink have no weight. Any further, and they would round it away."""
 _ALL_WEIGHT = 1e30
 
 
@@ -45,8 +45,8 @@ def _members(call: KernelCall) -> int:
 
 
 def _head_size(call: KernelCall) -> int:
-    size = call.qk_dim + _terms(call) * _members(call)
-    return 192 if 128 < size <= 192 and call.v_dim <= 128 else size + -size % 16
+    size, _ = latent(call.qk_dim + _terms(call) * _members(call), call.v_dim)
+    return size + -size % 16
 
 
 def _simplify(call: KernelCall) -> KernelCall | None:
@@ -80,8 +80,7 @@ def _run(call: KernelCall, attend: Attend, operands: Operands, mask: Mask) -> Re
         if sinks is not None or call.options.returns_lse:
             shift = jnp.where(sees, levels.largest_in(shifts, ranges), 0)
     if sinks is not None and shift is not None:
-        shift = jnp.maximum(shift, jax.lax.stop_gradient(sinks) - _NO_WEIGHT)
-        sinks = sinks - shift
+        sinks, shift = shifted(sinks, shift)
     # A sink that takes all weight gives zero for a query that sees no key, in both passes.
     is_blind = ~sees & (whole.first < whole.stop)[..., None]
     sinks = jnp.where(is_blind, _ALL_WEIGHT, -jnp.inf if sinks is None else sinks)

@@ -8,13 +8,11 @@ from te_compat._src.call import Operands, Results
 from te_compat._src.mask import Mask
 from te_compat._src.plan import Attend
 from te_compat._src.te.kernel_call import KernelCall
-from te_compat._src.te.polyfills.base import Polyfill, padded
-
-_TILE = 128
+from te_compat._src.te.polyfills.base import Polyfill, padded, whole_tiles
 
 
 def _lengths(call: KernelCall) -> tuple[int, int]:
-    return call.q_length + -call.q_length % _TILE, call.kv_length + -call.kv_length % _TILE
+    return whole_tiles(call.q_length), whole_tiles(call.kv_length)
 
 
 def _simplify(call: KernelCall) -> KernelCall | None:
