@@ -41,6 +41,7 @@ __all__ = [
     "check_segments",
     "detect",
     "fused_attention",
+    "patch",
     "segment_descriptor",
     "to_segment_ids",
 ]
@@ -50,6 +51,7 @@ _LAZY = {
     "check_segments": "segments.check",
     "detect": "te.detect",
     "fused_attention": "attention",
+    "patch": "patch.switch",
     "segment_descriptor": "descriptor",
     "to_segment_ids": "segments.conversions",
 }
@@ -58,6 +60,7 @@ if TYPE_CHECKING:
     from te_compat._src.attention import fused_attention
     from te_compat._src.context_parallel.settings import ContextParallel
     from te_compat._src.descriptor import segment_descriptor
+    from te_compat._src.patch.switch import patch
     from te_compat._src.segments.check import check_segments
     from te_compat._src.segments.conversions import to_segment_ids
     from te_compat._src.te.detect import detect

@@ -17,7 +17,7 @@ LAYERS = (
     "context_parallel",
     "arguments dispatch",
     "attention descriptor layers self_check",
-    "testing audit doctor cli",
+    "patch testing audit doctor startup cli",
 )
 """The parts of `_src`, lowest first. A module imports only from its own layer and those before."""
 
@@ -102,7 +102,8 @@ def strings_in(tree):
 
 
 @pytest.mark.parametrize(
-    ("libraries", "parts"), [(JAX_INTERNALS, {"jax_ext", "testing"}), (TE, {"te", "testing"})]
+    ("libraries", "parts"),
+    [(JAX_INTERNALS, {"jax_ext", "testing"}), (TE, {"te", "testing", "patch"})],
 )
 def test_internals_are_used_in_one_place(libraries, parts):
     users = {name for name in PRIVATE if uses(MODULES[name].read_bytes(), libraries)}

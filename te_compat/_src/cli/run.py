@@ -2,12 +2,10 @@
 
 import argparse
 import os
-import shutil
 import sys
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from te_compat._src.cli import output
+from te_compat._src.cli import output, patch, programs
 from te_compat.errors import ArgumentError
 
 if TYPE_CHECKING:
@@ -21,6 +19,7 @@ def add_to(commands: Any) -> None:
         "run",
         help="run your script or tests on any release, without a GPU",
         usage="%(prog)s [--te RELEASES] [--gpu GPU] [--cudnn VERSION] "
+        "[--patch [--written-for RELEASE]] "
         "(SCRIPT | -m MODULE | COMMAND) [ARGUMENT ...]",
         description="Run a program unchanged on the CPU, with a TransformerEngine release's own "
         "Python over a modelled kernel. Everything from SCRIPT or -m on belongs to the program.",
@@ -38,40 +37,18 @@ def add_to(commands: Any) -> None:
     )
     run.add_argument("--gpu", help="the GPU to model, such as sm80 (default: sm90)")
     run.add_argument("--cudnn", metavar="VERSION", help="the cuDNN to model (default: 9.26)")
-
-
-def split(words: Sequence[str]) -> tuple[list[str], list[str]]:
-    """Divide what follows ``run`` into our options and the program's command line.
-
-    argparse is not left to do this, because it removes ``--`` from among the program's arguments.
-    """
-    at = 0
-    while at < len(words) and words[at] != "--" and words[at].startswith(("--", "-h")):
-        at += 2 if words[at] in ("--te", "--gpu", "--cudnn") else 1
-    program = list(words[at:])
-    return list(words[:at]), program[1:] if program[:1] == ["--"] else program
-
-
-def _command(program: list[str]) -> list[str]:
-    if not program:
-        raise ArgumentError("name a script or a module, as in: te-compat run --te 2.13 -m pytest")
-    first = program[0]
-    if first in ("python", "python3"):
-        return [sys.executable, *program[1:]]
-    # An environment's commands lie beside its Python, which is not on PATH unless it is activated.
-    path = os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
-    if not first.endswith(".py") and (executable := shutil.which(first, path=path)):
-        return [executable, *program[1:]]
-    if first.startswith("-") or os.path.exists(first):
-        return [sys.executable, *program]
-    hint = ". Join several releases with commas" if first.lstrip("v")[:1].isdigit() else ""
-    raise ArgumentError(f"there is no script or command named {first!r}{hint}")
+    run.add_argument("--patch", action="store_true", help="run it under te_compat.patch()")
+    patch.add_written_for(run)
 
 
 def _run(arguments: argparse.Namespace) -> int:
     from te_compat._src.testing import choices, installation, running
 
-    command = _command(arguments.program)
+    command = programs.command(arguments.program, "run --te 2.13 -m pytest")
+    if arguments.patch:
+        os.environ.update(patch.variables(arguments.written_for))
+    elif arguments.written_for:
+        raise ArgumentError("--written-for is an option of the patch. Add --patch")
     machine = installation.read_machine(arguments.gpu, arguments.cudnn)
     releases = choices.sources(arguments.te) if arguments.te else []
     try:

@@ -67,7 +67,7 @@ def attend_masked(read: Callable[..., Arguments], allowed: Array, bottom_right: 
 
         found = meshes.with_auto_axes(find, (allowed, ends), like=0)
         changes = {"max_segments_per_seq": limit, "local_window_size": (left, right), "pad_id": 0}
-        return _either(found.failed, otherwise, lambda: attend(read(found.ids, **changes)))
+        return either(found.failed, otherwise, lambda: attend(read(found.ids, **changes)))
 
     if on_host(allowed) or _logits(plain) <= _MOST_LOGITS * kernel.devices:
         return by_documents(left, lambda: attend(masked))
@@ -100,7 +100,7 @@ def _logits(arguments: Arguments) -> int:
     return math.prod(arguments.operands.sizes) * arguments.operands.query.shape[2]
 
 
-def _either(flags: Array, if_any: Callable[[], Results], if_none: Callable[[], Results]) -> Results:
+def either(flags: Array, if_any: Callable[[], Results], if_none: Callable[[], Results]) -> Results:
     if not isinstance(flags, jax.Array):
         return if_any() if flags.any() else if_none()
     return jax.lax.cond(control_flow.max_over_examples(flags), if_any, if_none)

@@ -1,23 +1,16 @@
 """TransformerEngine's ``DotProductAttention`` over `fused_attention`. Needs the ``flax`` extra."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from te_compat._src import scalars
-from te_compat._src.arguments.read import Arguments, read_arguments
-from te_compat._src.call import Results
 from te_compat._src.context_parallel.settings import ContextParallel, read_context_parallel
-from te_compat._src.dispatch.running import attend
 from te_compat._src.implementations import Names
 from te_compat._src.jax_ext.flags import standard_flags
-from te_compat._src.layers import te_fields
-from te_compat._src.layers.dense_masks import attend_masked
+from te_compat._src.layers import te_call, te_fields
 from te_compat._src.segments.types import SegmentsLike
 from te_compat.errors import ArgumentError, UnsupportedError
 
@@ -28,22 +21,7 @@ except ModuleNotFoundError as error:
         "te_compat.flax needs flax. Install it with pip install flax.", name=error.name
     ) from error
 
-# Where TE's layer keeps learnable sinks. It depends on whether it ran fused; so does a checkpoint.
-_FUSED, _UNFUSED = "_FusedDotProductAttention_0", "_UnfusedDotProductAttention_0"
-
-
-class _Sinks(nn.Module):
-    @nn.compact
-    def __call__(self, heads: int) -> jax.Array:
-        return self.param("softmax_offset", _boxed_zeros, (1, heads, 1, 1)).reshape(heads)
-
-
-def _boxed_zeros(key: jax.Array, shape: tuple[int, ...]) -> Any:
-    zeros = nn.with_logical_partitioning(nn.initializers.zeros, (None, "nvte_head", None, None))
-    box = zeros(key, shape, jnp.float32)
-    # The NNX bridge passes this on. Without it, it demands a mesh and a rule for TE's axis name.
-    vars(box)["eager_sharding"] = False
-    return box
+from te_compat._src.layers import softmax_offset  # It imports flax too.
 
 
 class DotProductAttention(nn.Module):
@@ -108,33 +86,20 @@ class DotProductAttention(nn.Module):
         """Attend. `sequence_descriptor`, formerly `mask`, is a descriptor, a dense mask in which
         true hides a key, or whatever else `fused_attention` takes as segments."""
         self._refuse_score_mod(score_mod_tensors, score_mod_bprop_tensors)
-        if mask is not None and sequence_descriptor is not None:
-            raise ArgumentError("mask is the old name of sequence_descriptor. Pass one of them.")
-        segments = sequence_descriptor if mask is None else mask
+        segments = te_fields.descriptor_or_mask(sequence_descriptor, mask)
         layout = te_fields.layout(self.qkv_layout)
+        options = te_fields.mask_options(self.attn_mask_type, self.window_size)
         with standard_flags():
             query, key, value = map(self._swapped, te_fields.unpack(layout, query, key, value))
-            read = self._reader(query, key, value, bias, deterministic)
+            keywords = self._keywords(query, bias, deterministic)
             parallel = self._context_parallel(layout, query)
+            read = te_call.reader(query, key, value, options, context_parallel=parallel, **keywords)
             if self.is_initializing() and not te_fields.fit(query, key, segments, parallel):
-                # The parameters do not depend on the inputs, so init takes stand-ins of any size.
-                read(None)
-                results = Results(
-                    output=jnp.full((*query.shape[:3], value.shape[3]), jnp.nan, query.dtype),
-                    max_logit=jnp.full(query.shape[2], jnp.nan, jnp.float32),
-                )
+                results = te_call.stand_ins(read)
             else:
-                results = self._attend(partial(read, context_parallel=parallel), segments)
+                results = te_call.attend(read, segments, options)
             output = self._swapped(results.output)
         return (output, results.max_logit) if self.return_max_logit else output
-
-    def _attend(self, read: Callable[..., Arguments], segments: Any) -> Results:
-        if not te_fields.is_dense_mask(segments):
-            return attend(read(segments))
-        operands = read(None).operands
-        allowed = te_fields.allowed_by(segments, operands.sizes, heads=operands.query.shape[2])
-        alignment = te_fields.mask_options(self.attn_mask_type, self.window_size).alignment
-        return attend_masked(read, allowed, alignment == "bottom_right")
 
     def _swapped(self, array: Any) -> Any:
         return array.swapaxes(0, 1) if self.transpose_batch_sequence else array
@@ -149,10 +114,8 @@ class DotProductAttention(nn.Module):
                 'logits_soft_cap and implementation="xla".',
             )
 
-    def _reader(
-        self, query: Any, key: Any, value: Any, bias: Any, deterministic: Any
-    ) -> Callable[..., Arguments]:
-        """`read_arguments` with the fields bound, which leaves it to be given the segments."""
+    def _keywords(self, query: Any, bias: Any, deterministic: Any) -> dict[str, Any]:
+        """The fields that do not shape the mask, as `fused_attention` names them."""
         _, _, heads, size = query.shape
         if self.dtype is not None and np.dtype(self.dtype) != query.dtype:
             raise ArgumentError(
@@ -167,33 +130,17 @@ class DotProductAttention(nn.Module):
         scale = size**-0.5 if self.scale_factor is None else self.scale_factor
         rate = scalars.real("attention_dropout", self.attention_dropout)
         rate = 0.0 if scalars.flag("deterministic", deterministic) else rate
-        mask = te_fields.mask_options(self.attn_mask_type, self.window_size)
-        te_fields.check_lone_query(mask, query.shape[1], key.shape[1])
-        return partial(
-            read_arguments,
-            query,
-            key,
-            value,
+        return dict(
             max_segments_per_seq=self.max_segments_per_seq,
-            is_causal=mask.is_causal,
-            causal_alignment=mask.alignment,
-            local_window_size=mask.window,
             scale=scale,
             bias=te_fields.post_scale_bias(self.attn_bias_type, bias, scale),
-            sinks=self._sinks(heads),
+            sinks=softmax_offset.sinks(self, self.softmax_type, heads),
             dropout_rate=rate,
             dropout_key=self.make_rng(self.dropout_rng_name) if rate else None,
             return_max_logit=self.return_max_logit,
             implementation=self.implementation,
             checkpoint_name=self.context_checkpoint_name,
         )
-
-    def _sinks(self, heads: int) -> jax.Array | None:
-        kinds = "vanilla", "off_by_one", "learnable"
-        kind = te_fields.word("softmax_type", self.softmax_type, *kinds)
-        if kind == "learnable":
-            return _Sinks(name=_UNFUSED if self.has_variable("params", _UNFUSED) else _FUSED)(heads)
-        return jnp.zeros(heads, jnp.float32) if kind == "off_by_one" else None
 
     def _context_parallel(self, layout: str, query: Any) -> ContextParallel | None:
         axis, balanced = self.context_parallel_axis, self.context_parallel_causal_load_balanced

@@ -46,11 +46,13 @@ class MaskOptions(NamedTuple):
     is_causal: bool
     alignment: str
     window: tuple[int | None, int | None]
+    has_padding: bool
+    """TE's kernel reads a mask or a descriptor only with such a type."""
 
 
 def mask_options(attn_mask_type: Any, window_size: Any) -> MaskOptions:
-    """Whether there is padding is for the descriptor to say, whatever the mask type says."""
-    causal, alignment = _MASK_TYPES[word("attn_mask_type", attn_mask_type, *_MASK_TYPES)]
+    name = word("attn_mask_type", attn_mask_type, *_MASK_TYPES)
+    causal, alignment = _MASK_TYPES[name]
     window_size = (-1, -1) if window_size is None else window_size
     if not isinstance(window_size, tuple | list) or len(window_size) != 2:
         raise ArgumentError(
@@ -58,7 +60,17 @@ def mask_options(attn_mask_type: Any, window_size: Any) -> MaskOptions:
         )
     bounds = (scalars.integer("window_size", bound, least=-1) for bound in window_size)
     left, right = (None if bound < 0 else bound for bound in bounds)
-    return MaskOptions(causal, alignment, (left, 0 if causal else right))
+    return MaskOptions(causal, alignment, (left, 0 if causal else right), "padding" in name)
+
+
+def softmax_type(value: Any) -> str:
+    return word("softmax_type", value, "vanilla", "off_by_one", "learnable")
+
+
+def descriptor_or_mask(sequence_descriptor: Any, mask: Any) -> Any:
+    if mask is not None and sequence_descriptor is not None:
+        raise ArgumentError("mask is the old name of sequence_descriptor. Pass one of them.")
+    return sequence_descriptor if mask is None else mask
 
 
 def check_lone_query(mask: MaskOptions, q_length: int, kv_length: int) -> None:
@@ -120,10 +132,14 @@ def unpack(layout: str, query: Any, key: Any, value: Any) -> tuple[Any, Any, Any
     return query, key, value
 
 
+def bias_type(value: Any) -> str:
+    return word("attn_bias_type", value, "no_bias", "pre_scale_bias", "post_scale_bias")
+
+
 def post_scale_bias(attn_bias_type: Any, bias: Any, scale: float) -> Any:
     if attn_bias_type is None:
         return bias
-    kind = word("attn_bias_type", attn_bias_type, "no_bias", "pre_scale_bias", "post_scale_bias")
+    kind = bias_type(attn_bias_type)
     if (kind == "no_bias") != (bias is None):
         raise ArgumentError(
             f"attn_bias_type is {kind!r}, but the call has {'no' if bias is None else 'a'} bias. "

@@ -90,7 +90,7 @@ def ask_gate(call: KernelCall) -> str | None:
     Otherwise the gate's own reason, which is empty if it gives none.
     """
     te = loading.module("attention")
-    gate = te.is_fused_attn_kernel_available
+    gate = loading.unpatched(te.is_fused_attn_kernel_available)
     if (
         call.mask_name not in te.AttnMaskType.__members__
         or (call.window and not _takes("window_size"))

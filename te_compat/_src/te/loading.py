@@ -33,6 +33,11 @@ def module(name: str) -> ModuleType:
     return import_module(f"{PACKAGE}.jax.{name}")
 
 
+def unpatched(function: Any) -> Any:
+    """A function of TransformerEngine's with its own code, whether or not the patch is on."""
+    return getattr(function, "te_compat_unpatched", function)
+
+
 def native_module() -> Any:
     """The extension module, or None if it has not been loaded."""
     return sys.modules.get(f"{PACKAGE}_jax") or sys.modules.get(f"{PACKAGE}.{PACKAGE}_jax")

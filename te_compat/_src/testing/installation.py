@@ -9,13 +9,13 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from te_compat._src import startup
 from te_compat._src.te.detect import detect
 from te_compat._src.testing import choices, dependencies, folders, loader, native, tally
 from te_compat._src.testing.errors import SetupError
 from te_compat._src.testing.fetch import fetch
 
 SETUP_VARIABLE = "TE_COMPAT_MODELLED"
-_STARTUP = str(Path(__file__).with_name("startup"))
 _PACKAGE = "transformer_engine"
 
 
@@ -46,10 +46,9 @@ class Setup:
 
     def variables(self) -> dict[str, str]:
         """The environment variables that make a new process start with this setup."""
-        path = filter(None, [_STARTUP, *os.environ.get("PYTHONPATH", "").split(os.pathsep)])
         return {
             SETUP_VARIABLE: json.dumps({"prefix": sys.prefix, **dataclasses.asdict(self)}),
-            "PYTHONPATH": os.pathsep.join(dict.fromkeys(path)),
+            "PYTHONPATH": startup.python_path(),
             "JAX_PLATFORMS": "cpu",
         }
 

@@ -13,6 +13,7 @@ from typing import Any
 
 from packaging.version import Version
 
+from te_compat._src.patch import hook
 from te_compat._src.testing import native
 from te_compat._src.testing.errors import SetupError
 
@@ -32,7 +33,7 @@ def install(release: str, folder: str, *, is_rocm: bool, is_users_folder: bool) 
         native.use_rocm_backends(is_amds_python=is_amds_python)
     os.environ["NVTE_PROJECT_BUILDING"] = "1"  # The wheel then skips loading its core library.
     sys.modules[f"{_PACKAGE}_jax"] = sys.modules[f"{_PACKAGE}.{_PACKAGE}_jax"] = native.module
-    sys.meta_path.insert(0, _UsersFinder(folder) if is_users_folder else _Finder(folder))
+    hook.put_first(_UsersFinder(folder) if is_users_folder else _Finder(folder))
 
 
 def check_cudnn() -> None:

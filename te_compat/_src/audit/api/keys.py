@@ -2,6 +2,7 @@
 
 DESCRIPTOR = "jax.attention:SequenceDescriptor.from_segment_ids_and_pos"
 FUSED_ATTN = "jax.attention:fused_attn"
+GATE = "jax.attention:is_fused_attn_kernel_available"
 DOT_PRODUCT_ATTENTION = "jax.flax.transformer:DotProductAttention"
 ATTENTION_LAYERS = {
     DOT_PRODUCT_ATTENTION,
@@ -19,3 +20,15 @@ LAYERS_WITH_PARAMETERS = {
     "jax.flax.module:LayerNorm",
     "jax.flax.transformer:RelativePositionBiases",
 }
+CHANGED_DEFAULTS = {
+    DOT_PRODUCT_ATTENTION: ("transpose_batch_sequence",),
+    "jax.flax.transformer:MultiHeadAttention": ("transpose_batch_sequence",),
+    "jax.flax.transformer:TransformerLayer": ("intermediate_dropout", "mlp_activations"),
+    "jax.flax.module:LayerNormDenseGeneral": ("return_layernorm_output",),
+    "jax.flax.module:LayerNormMLP": (
+        "return_layernorm_output",
+        "activations",
+        "intermediate_dropout_rate",
+    ),
+}
+"""The fields whose default changes results between releases. The patch keeps them."""
