@@ -7,7 +7,8 @@ import pytest
 
 from harness import checks, gaps
 from harness.checks import Shape
-from te_compat import SegmentError, check_segments, fused_attention
+from harness.environment import current
+from te_compat import SegmentError, check_segments, fused_attention, testing
 from tests.context import split
 
 SHAPE = Shape(batch=2, q_length=136, kv_heads=2)
@@ -29,6 +30,59 @@ def test_nan_past_the_lengths_stays_there(implementation, is_causal):
     run = checks.prepared(implementation, spoiled, None, cotangent, **options)
     want = checks.expected(operands, d_output, np.ones_like(IDS), **options)
     checks.assert_right(run(spoiled, None, cotangent), *want)
+
+
+@pytest.mark.te
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("kv_length", "options"),
+    [
+        (400, dict(is_causal=True)),
+        (400, dict(local_window_size=(40, 0))),
+        (400, dict(dropout_rate=0.5, dropout_key=np.uint32([1, 2]))),
+        (530, dict(is_causal=True)),
+        (270, {}),
+    ],
+    ids=["causal", "window", "dropout", "more keys", "fewer keys"],
+)
+def test_one_odd_number_anywhere_in_padding_stays_there(kv_length, options):
+    """Only the ends of a row's results are looked at, so each token of padding must show there."""
+    shape, rng = Shape(2, 400, kv_length, heads=2, kv_heads=1), np.random.default_rng(0)
+    operands, d_output = shape.draw()
+
+    def attend(operands, ends):
+        lengths = dict(query_seq_lengths=ends[0], key_value_seq_lengths=ends[kv_length != 400])
+        return fused_attention(**operands, **lengths, **options, implementation="te")
+
+    run = jax.jit(checks.both_passes(attend, checks.has_backward("te")))
+    for name in [*operands, "d_output"] * (2 if current.kernel == "modelled" else 40):
+        ends = np.int32([rng.integers(0, 399, 2), rng.integers(0, kv_length - 1, 2)])
+        ends[1] = ends[int(kv_length != 400)]
+        arrays = operands | {"d_output": d_output}
+        odd = arrays[name] = arrays[name].copy()
+        token = min(
+            ends[int(name in ("key", "value")), 0] + rng.geometric(0.02) - 1, len(odd[0]) - 1
+        )
+        odd[0, token, 0, rng.integers(64)] = rng.choice([np.nan, np.inf, 1e4])
+        cotangent = arrays.pop("d_output")
+        got = run(arrays, tuple(ends), cotangent)
+        assert all(np.isfinite(checks.as_float(x)).all() for x in got.values())
+        if "dropout_rate" not in options:
+            lengths = dict(query_seq_lengths=ends[0], key_value_seq_lengths=ends[1])
+            want = checks.expected(operands, d_output, shape.unpacked_ids(), **lengths, **options)
+            checks.assert_right(got, *want)
+
+
+@pytest.mark.te
+@pytest.mark.modelled
+@pytest.mark.thorough
+def test_finite_padding_takes_one_run_of_each_pass():
+    options = dict(is_causal=True, query_seq_lengths=LENGTHS, key_value_seq_lengths=LENGTHS)
+    operands, d_output = SHAPE.draw()
+    run = checks.prepared("te", operands, None, d_output, **options)
+    with testing.kernel_calls() as calls:
+        jax.block_until_ready(run(operands, None, d_output))
+    assert [call.backward for call in calls] == [False, True][: 1 + checks.has_backward("te")]
 
 
 @pytest.mark.te

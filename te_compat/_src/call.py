@@ -57,6 +57,8 @@ class Options:
     soft_cap: float | None = None
     returns_lse: bool = False
     returns_max_logit: bool = False
+    stacked: int = 0
+    """How many of query, key and value, counted from the last, were cut out of one array."""
 
 
 @dataclass(frozen=True)

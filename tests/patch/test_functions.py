@@ -49,6 +49,19 @@ def test_fused_attn_thd_with_stacked_arrays_and_a_window(te):
     calls.check(attend, (lengths, offsets), PACKED, local_window_size=(9, 0))
 
 
+@pytest.mark.parametrize(
+    "layout", [pytest.param("BS3HD", marks=pytest.mark.thorough), "BSHD_BS2HD"]
+)
+def test_stacked_operands_reach_the_kernel_as_one_array(layout, plans):
+    def attend(operands, _):
+        arrays, at = [operands[name] for name in ("query", "key", "value")], int(layout != "BS3HD")
+        qkv = *arrays[:at], jnp.stack(arrays[at:], axis=2)
+        return calls.fused_attn(operands, None, "CAUSAL", layout, qkv=qkv)
+
+    calls.check(attend, None, WHOLE)
+    assert "stacked" in plans[0].kernel
+
+
 @pytest.mark.thorough
 @pytest.mark.parametrize("form", ["ids", "mask"])
 def test_an_unpacked_layout_is_right_with_and_without_documents(form):
@@ -105,11 +118,10 @@ def test_dropout_follows_the_seed_and_is_off_outside_training():
         options = dict(seed=seed, dropout_probability=0.5, is_training=is_training)
         return checks.as_float(calls.fused_attn(OPERANDS, None, "CAUSAL", **options))
 
+    # TransformerEngine's own backward pass drops weights even outside training.
+    options = dict(mask_type="CAUSAL", dropout_probability=0.5, is_training=False)
+    calls.check(partial(calls.fused_attn, **options), None, WHOLE)
     plain = attend(None, is_training=False)
-    checks.assert_right(
-        {"output": plain.astype(jnp.bfloat16)},
-        checks.expected(OPERANDS, plain, WHOLE, is_causal=True)[0],
-    )
     for seed in jax.random.split(jax.random.PRNGKey(0), 8), jax.random.key(1):
         assert np.abs(attend(seed) - plain).max() > 0.5
     with pytest.raises(ArgumentError, match="needs a seed"):

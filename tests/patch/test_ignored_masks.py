@@ -9,7 +9,8 @@ import pytest
 from harness import checks
 from te_compat import ArgumentError
 from te_compat._src.layers import te_fields
-from te_compat._src.patch import ignored
+from te_compat._src.mask import Band
+from te_compat._src.patch import ignored, unpacked
 from te_compat._src.patch.descriptor import SequenceDescriptor
 from te_compat._src.segments.spans import Sizes
 from tests.patch import calls
@@ -62,6 +63,22 @@ def test_it_raises_just_if_a_real_token_would_change(mask_type, described, matte
         return
     with pytest.raises(ArgumentError, match=r'To apply it, use attn_mask_type="padding.*pass None'):
         check()
+
+
+def test_one_pass_clears_the_usual_masks_and_none_that_matters():
+    cleared, sizes = [], Sizes(2, 128, 128)
+    for name, (mask_type, described, _) in CASES.items():
+        if hasattr(described, "shape") and unpacked.is_one_mask_a_row(described, sizes):
+            options = te_fields.mask_options(mask_type, None)
+            rows = unpacked.of_mask(described, Band(*options.window), sizes)
+            cleared += [name] * (not ignored._lengths_matter(rows, options, sizes))
+    assert cleared == [
+        "the causal mask",
+        "five axes",
+        "nothing hidden",
+        "right padding",
+        "true shows",
+    ]
 
 
 @pytest.mark.te

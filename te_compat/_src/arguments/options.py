@@ -67,11 +67,13 @@ def read_options(
     return_max_logit: Any,
     dropout_rate: float,
     checkpoint_name: str,
+    stacked: int,
 ) -> Options:
     return Options(
         scale=operands.query.shape[3] ** -0.5 if scale is None else scalars.real("scale", scale),
         dropout_rate=dropout_rate,
         checkpoint_name=checkpoint_name,
+        stacked=stacked,
         soft_cap=_read_soft_cap(logits_soft_cap),
         returns_lse=scalars.flag("return_residual", return_residual),
         returns_max_logit=scalars.flag("return_max_logit", return_max_logit),

@@ -85,6 +85,7 @@ def read_arguments(
     return_max_logit: Any = False,
     implementation: Any = None,
     checkpoint_name: str = "context",  # TransformerEngine's name for its residuals.
+    stacked: int = 0,
 ) -> Arguments:
     choice = read_implementations(implementation)
     max_segments = scalars.segment_limit(max_segments_per_seq)
@@ -155,6 +156,7 @@ def read_arguments(
             return_max_logit=return_max_logit,
             dropout_rate=dropout_rate,
             checkpoint_name=checkpoint_name,
+            stacked=stacked,
         ),
         context_parallel=parallel,
         choice=choice,

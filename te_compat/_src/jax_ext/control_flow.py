@@ -7,6 +7,7 @@ import jax
 from jax.custom_batching import custom_vmap
 
 from te_compat._src.jax_ext.flags import standard_flags
+from te_compat._src.jax_ext.versions import barrier
 
 _Result = TypeVar("_Result")
 
@@ -24,6 +25,17 @@ def max_over_examples(array: jax.Array) -> jax.Array:
 @max_over_examples.def_vmap
 def _max_of_all(size: int, batched: Any, array: jax.Array) -> tuple[jax.Array, bool]:
     return max_over_examples(array), False
+
+
+@jax.custom_jvp
+def after(array: jax.Array, flag: jax.Array) -> jax.Array:
+    """The same array, in a program that must also compute `flag`. Nothing is copied."""
+    return barrier((array, flag))[0]
+
+
+@after.defjvp
+def _tangent_after(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    return after(*primals), tangents[0]
 
 
 def if_differentiated(

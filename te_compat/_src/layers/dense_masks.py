@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import TypeVar
 
 import jax
 
@@ -25,6 +26,7 @@ from te_compat._src.segments.spans import RowLengths
 from te_compat._src.te.kernel_call import KernelCall
 from te_compat.errors import UnsupportedError
 
+_Result = TypeVar("_Result")
 _MOST_LOGITS = 2**29
 """On each device. The kernel takes a mask's memory even if that route never runs, and ``"xla"``
 does not."""
@@ -100,7 +102,7 @@ def _logits(arguments: Arguments) -> int:
     return math.prod(arguments.operands.sizes) * arguments.operands.query.shape[2]
 
 
-def either(flags: Array, if_any: Callable[[], Results], if_none: Callable[[], Results]) -> Results:
+def either(flags: Array, if_any: Callable[[], _Result], if_none: Callable[[], _Result]) -> _Result:
     if not isinstance(flags, jax.Array):
         return if_any() if flags.any() else if_none()
     return jax.lax.cond(control_flow.max_over_examples(flags), if_any, if_none)

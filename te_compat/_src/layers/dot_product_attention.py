@@ -93,7 +93,8 @@ class DotProductAttention(nn.Module):
             query, key, value = map(self._swapped, te_fields.unpack(layout, query, key, value))
             keywords = self._keywords(query, bias, deterministic)
             parallel = self._context_parallel(layout, query)
-            read = te_call.reader(query, key, value, options, context_parallel=parallel, **keywords)
+            keywords |= dict(context_parallel=parallel, stacked=te_fields.stacked(layout))
+            read = te_call.reader(query, key, value, options, **keywords)
             if self.is_initializing() and not te_fields.fit(query, key, segments, parallel):
                 results = te_call.stand_ins(read)
             else:

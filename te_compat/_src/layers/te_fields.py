@@ -4,6 +4,7 @@ import math
 from typing import Any, Literal, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from te_compat._src import scalars
@@ -109,6 +110,11 @@ def layout(qkv_layout: Any) -> str:
     return word("qkv_layout", qkv_layout, *_LAYOUTS)
 
 
+def stacked(layout: str) -> int:
+    """How many of query, key and value share the last array."""
+    return 3 if "3" in layout else 2 if "2" in layout else 0
+
+
 def unpack(layout: str, query: Any, key: Any, value: Any) -> tuple[Any, Any, Any]:
     """Three arrays, from a layout that may stack some of them on the axis before the heads."""
 
@@ -118,11 +124,11 @@ def unpack(layout: str, query: Any, key: Any, value: Any) -> tuple[Any, Any, Any
                 f"With qkv_layout={layout!r}, {name} must be [batch, length, {count}, heads, "
                 f"head_dim], not {np.shape(array)}."
             )
-        return [array[:, :, at] for at in range(count)]
+        return list(jnp.unstack(array, axis=2))
 
-    if "3" in layout:
+    if stacked(layout) == 3:
         query, key, value = parts("query", query, 3)
-    elif "2" in layout:
+    elif stacked(layout):
         key, value = parts("key", key, 2)
     if any(np.ndim(array) != 4 for array in (query, key, value)):
         raise ArgumentError(

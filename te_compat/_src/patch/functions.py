@@ -39,7 +39,7 @@ def fused_attn(
     return_max_logit: Any = False,
 ) -> Any:
     layout = te_fields.layout(qkv_layout)
-    count = 1 if "3" in layout else 2 if "2" in layout else 3
+    count = 4 - (te_fields.stacked(layout) or 1)
     if not isinstance(qkv, tuple | list) or len(qkv) != count:
         raise ArgumentError(f"With qkv_layout={layout!r}, qkv must be a tuple of {count} arrays.")
     query, key, value = te_fields.unpack(layout, *qkv, *[None] * (3 - count))

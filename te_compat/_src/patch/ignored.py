@@ -7,18 +7,17 @@ token that is not padding.
 from functools import partial
 from typing import Any, NoReturn
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from te_compat._src.context_parallel.orders import Order
-from te_compat._src.jax_ext import meshes
+from te_compat._src.jax_ext import control_flow, meshes
 from te_compat._src.jax_ext.run_time_errors import raise_if
+from te_compat._src.layers.dense_masks import either
 from te_compat._src.layers.te_fields import MaskOptions
 from te_compat._src.mask import Band
 from te_compat._src.patch import unpacked
 from te_compat._src.segments.arrays import Array, is_traced, namespace
-from te_compat._src.segments.sources import Source, is_descriptor, read_source
+from te_compat._src.segments.sources import is_descriptor, read_source
 from te_compat._src.segments.spans import Sizes
 from te_compat.errors import ArgumentError
 
@@ -27,19 +26,32 @@ def checked(
     query: Any, described: Any, mask: MaskOptions, sizes: Sizes, order: Order | None
 ) -> Any:
     """The same query, unless `described` matters. If that is traced, the program raises."""
-    matters: Any = _lengths_matter if is_descriptor(described) else _mask_matters
-    arrays = read_source(described, 0, sizes) if is_descriptor(described) else described
-    find = partial(matters, mask=mask, sizes=sizes, order=order)
-    flag = meshes.with_auto_axes(find, arrays, like=0)
-    complain = partial(_complain, "descriptor" if is_descriptor(described) else "mask", mask)
-    if not is_traced(flag):
-        return complain() if flag else query
+    is_mask = not is_descriptor(described)
+    complain = partial(_complain, "mask" if is_mask else "descriptor", mask)
+    arrays = described if is_mask else read_source(described, 0, sizes)
 
-    def check(arrays: tuple[jax.Array, jax.Array]) -> jax.Array:
-        query, flag = arrays
-        return jnp.where(raise_if(flag[None], complain, []), jnp.nan, query)
+    def check(arrays: Any) -> Any:
+        if not is_mask:
+            return loudly(_lengths_matter(unpacked.of_descriptor(arrays, order), mask, sizes))
 
-    return meshes.with_auto_axes(check, (jnp.asarray(query), flag), like=query)
+        def in_full() -> Any:
+            return loudly(_mask_matters(arrays != 0, mask, sizes, order))
+
+        is_usual = unpacked.is_one_mask_a_row(arrays, sizes) and mask.alignment == "top_left"
+        if order or not (is_usual and is_traced(arrays)):
+            return in_full()
+        # One pass clears the usual mask, which has no more than causality and right padding.
+        rows = unpacked.of_mask(arrays, Band(*mask.window), sizes)
+        is_doubtful = _lengths_matter(rows, mask, sizes)
+        return either(is_doubtful, in_full, is_doubtful.any)
+
+    def loudly(matters: Any) -> Any:
+        if is_traced(matters):
+            return raise_if(matters[None], complain, [])
+        return complain() if matters else None
+
+    flag = meshes.with_auto_axes(check, arrays, like=0)
+    return query if flag is None else control_flow.after(*meshes.vary_together((query, flag)))
 
 
 def _complain(what: str, mask: MaskOptions, *_: Any) -> NoReturn:
@@ -53,8 +65,8 @@ def _complain(what: str, mask: MaskOptions, *_: Any) -> NoReturn:
     )
 
 
-def _lengths_matter(source: Source, mask: MaskOptions, sizes: Sizes, order: Order | None) -> Any:
-    queries, keys, irregular = unpacked.rows(source, order)
+def _lengths_matter(rows: unpacked.Rows, mask: MaskOptions, sizes: Sizes) -> Any:
+    queries, keys, irregular = rows
     if mask.alignment == "bottom_right":
         differs = keys - queries != sizes.kv_length - sizes.q_length
     elif (right := mask.window[1]) is None:

@@ -84,7 +84,7 @@ def _attend(
     if hasattr(described, "shape"):
         mask = _as_te_reads_it(mask, layer.window_size, query.shape[1], is_fused)
     # With a stacked layout, every release goes by the field.
-    by_field = habits.scales_by_field or layout.count("_") < 2
+    by_field = habits.scales_by_field or te_fields.stacked(layout)
     size = layer.head_dim if by_field else query.shape[3]
     scale = size**-0.5 if layer.scale_factor is None else layer.scale_factor
     rate = 0.0 if deterministic else scalars.real("attention_dropout", layer.attention_dropout)

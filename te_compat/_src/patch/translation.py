@@ -18,7 +18,7 @@ from te_compat._src.layers import te_call, te_fields
 from te_compat._src.layers.dense_masks import either
 from te_compat._src.patch import ignored, unpacked
 from te_compat._src.segments.arrays import as_array
-from te_compat._src.segments.sources import Segments, is_descriptor
+from te_compat._src.segments.sources import Segments, is_descriptor, read_source
 from te_compat._src.segments.spans import Sizes
 from te_compat._src.te import loading
 from te_compat.errors import UnsupportedError
@@ -39,22 +39,21 @@ def attend(
 ) -> Results:
     """`described` is a descriptor, a dense mask or None. `keywords` are `fused_attention`'s."""
     query, key, value = qkv
-    sizes, order = (
-        Sizes(len(query), query.shape[1], key.shape[1]),
-        order_of(parallel) if parallel else None,
-    )
     is_packed = layout.startswith("t")
     # TE documents 0 as padding, and its limit applies to packed layouts alone.
     keywords |= dict(pad_id=0, max_segments_per_seq=limit if is_packed else None)
-    keywords["context_parallel"] = parallel
+    keywords |= dict(context_parallel=parallel, stacked=te_fields.stacked(layout))
     if described is not None and not is_descriptor(described):
-        described = as_array("mask", described) != 0
+        described = as_array("mask", described)
+        described = described.astype(bool) if described.ndim == 2 else described  # It is no ids.
     if is_init and not te_fields.fit(query, key, described, parallel):
         return te_call.stand_ins(te_call.reader(query, key, value, mask, **keywords))
     if described is not None and not (mask.has_padding or is_packed):
+        sizes = Sizes(len(query), query.shape[1], key.shape[1])
+        order = order_of(parallel) if parallel else None
         query, described = ignored.checked(query, described, mask, sizes, order), None
     read = te_call.reader(query, key, value, mask, **keywords)
-    run: Any = _attend_unpacked if is_descriptor(described) and not is_packed else te_call.attend
+    run = _attend_in_general if is_packed or described is None else _attend_unpacked
     if parallel and runs_in_steps(parallel) and read(None).choice.first.is_kernel:
         try:
             return run(partial(read, implementation="te"), described, mask)
@@ -64,19 +63,34 @@ def attend(
     return run(read, described, mask)
 
 
-def _attend_unpacked(read: te_call.Reader, described: Any, _: te_fields.MaskOptions) -> Results:
-    arguments = read(described)
-    source, parallel = arguments.segments, arguments.context_parallel
-    if not isinstance(source, Segments):
-        return attend_plainly(arguments)
-    order = order_of(parallel) if parallel else None
-    # Nearly all such rows are one document with right padding, which the unpacked kernel takes.
-    rows = meshes.with_auto_axes(partial(unpacked.rows, order=order), source, like=0)
-    keys = rows.q_length if source.is_self_attention else rows.kv_length
-    by_lengths = read(None, query_seq_lengths=rows.q_length, key_value_seq_lengths=keys)
-    return either(
-        rows.irregular, partial(attend_plainly, arguments), partial(attend_plainly, by_lengths)
-    )
+def _attend_in_general(
+    read: te_call.Reader, described: Any, mask: te_fields.MaskOptions
+) -> Results:
+    """In a mask of any dtype, all but zero hides a key."""
+    is_mask = described is not None and not is_descriptor(described)
+    return te_call.attend(read, described != 0 if is_mask else described, mask)
+
+
+def _attend_unpacked(read: te_call.Reader, described: Any, mask: te_fields.MaskOptions) -> Results:
+    """Nearly all such rows are one document with right padding, which is quick to prove."""
+    in_general, plain = partial(_attend_in_general, read, described, mask), read(None)
+    sizes, parallel = plain.operands.sizes, plain.context_parallel
+    if is_descriptor(described):
+        arrays = read_source(described, 0, sizes)
+        if not isinstance(arrays, Segments):
+            return in_general()
+        find = partial(unpacked.of_descriptor, order=order_of(parallel) if parallel else None)
+    elif (
+        parallel or mask.alignment != "top_left" or not unpacked.is_one_mask_a_row(described, sizes)
+    ):
+        return in_general()
+    else:
+        arrays, find = described, partial(unpacked.of_mask, band=plain.band, sizes=sizes)
+    queries, keys, irregular = meshes.with_auto_axes(find, arrays, like=0)
+    if sizes.q_length == sizes.kv_length and (plain.band.has_window or runs_in_steps(parallel)):
+        keys, irregular = queries, irregular | (keys != queries)  # These need equal sides.
+    by_lengths = read(None, query_seq_lengths=queries, key_value_seq_lengths=keys)
+    return either(irregular, in_general, partial(attend_plainly, by_lengths))
 
 
 def context_parallel(

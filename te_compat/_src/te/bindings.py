@@ -154,7 +154,7 @@ def backward(call: KernelCall, arrays: BackwardInputs) -> Gradients:
 
     The call must have no sinks: TransformerEngine would read the bias buffer in their place.
     """
-    (query, key, value), bias, *_ = _call(
+    qkv, bias, *_ = _call(
         loading.module("cpp_extensions").fused_attn_bwd,
         softmax_aux=arrays.outputs.lse,
         rng_state=arrays.outputs.rng_state,
@@ -162,6 +162,7 @@ def backward(call: KernelCall, arrays: BackwardInputs) -> Gradients:
         doutput=arrays.cotangent,
         **_pass_arguments(call, arrays.inputs),
     )
+    query, key, value = (*qkv[:-1], *jnp.unstack(qkv[-1], axis=2)) if call.stacked else qkv
     return Gradients(query, key, value, bias if call.has_bias and not call.bias_is_mask else None)
 
 
@@ -228,7 +229,7 @@ def _shared_arguments(call: KernelCall) -> dict[str, Any]:
     arguments = {
         "attn_bias_type": te.AttnBiasType["POST_SCALE_BIAS" if call.has_bias else "NO_BIAS"],
         "attn_mask_type": te.AttnMaskType[call.mask_name],
-        "qkv_layout": te.QKVLayout["THD_THD_THD" if call.packed else "BSHD_BSHD_BSHD"],
+        "qkv_layout": te.QKVLayout[call.layout_name],
         "dropout_probability": call.options.dropout_rate,
         "is_training": call.backward or call.keeps_lse or call.options.dropout_rate > 0,
         "window_size": call.window,
@@ -254,8 +255,11 @@ def _pass_arguments(call: KernelCall, inputs: Inputs) -> dict[str, Any]:
     else:
         arguments["q_seqlen"], arguments["kv_seqlen"] = lengths
         arguments["q_seq_offsets"], arguments["kv_seq_offsets"] = offsets or (None, None)
+    qkv = [inputs.query, inputs.key, inputs.value]
+    if call.stacked:
+        qkv[-call.stacked :] = [jnp.stack(qkv[-call.stacked :], axis=2)]
     return arguments | {
-        "qkv": (inputs.query, inputs.key, inputs.value),
+        "qkv": tuple(qkv),
         "bias": inputs.bias,
         "softmax_offset": None if inputs.sinks is None else inputs.sinks.reshape(1, -1, 1, 1),
         "scaling_factor": call.options.scale,

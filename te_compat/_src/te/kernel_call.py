@@ -63,6 +63,8 @@ class KernelCall:
     """As in `Mask`."""
     is_quadratic: bool = False
     """The caller passed a bias or a mask with an entry for each pair of query and key."""
+    stacked: int = 0
+    """As in `Options`, and the kernel takes them as one array."""
     devices: int = 1
     """How many devices probably share the work."""
     split: "Split | None" = None
@@ -118,6 +120,11 @@ class KernelCall:
         return -1 if left is None else left, -1 if right is None else right
 
     @property
+    def layout_name(self) -> str:
+        unpacked = {0: "BSHD_BSHD_BSHD", 2: "BSHD_BS2HD", 3: "BS3HD"}
+        return "THD_THD_THD" if self.packed else unpacked[self.stacked]
+
+    @property
     def mask_name(self) -> str:
         words = ["PADDING"] * (self.layout != "full") + ["CAUSAL"] * self.band.causal
         words += ["BOTTOM_RIGHT"] * self.band.bottom_right
@@ -136,6 +143,7 @@ class KernelCall:
             "sinks": self.has_sinks,
             "dropout": self.options.dropout_rate,
             str(self.split): self.split,
+            "stacked": self.stacked,
             "backward": self.backward,
         }
         return ", ".join(

@@ -12,7 +12,7 @@ from te_compat._src.jax_ext import lowering
 from te_compat._src.jax_ext.partitioning import labelled
 from te_compat._src.segments.arrays import Array
 from te_compat._src.segments.spans import Spans, is_bad_token
-from te_compat._src.te import bindings, capabilities, pieces, slots
+from te_compat._src.te import bindings, capabilities, padding, pieces, slots
 from te_compat._src.te.buffers import BackwardInputs, Gradients, Inputs, Labels, Outputs
 from te_compat._src.te.detect import detect
 from te_compat._src.te.kernel_call import KernelCall
@@ -20,7 +20,6 @@ from te_compat._src.te.known_faults import OVERFLOWS
 from te_compat.errors import UnsupportedError
 
 _Result = TypeVar("_Result")
-_Tensors = TypeVar("_Tensors", Inputs, Gradients)
 _SMALL_OUTPUT = 2**24
 """Up to this many elements, a scatter that drops every index is quicker than a condition."""
 
@@ -51,10 +50,7 @@ def forward(call: KernelCall, inputs: Inputs) -> Outputs:
     inputs = _guard_offsets(call, _with_both_sides(inputs))
     batch, _, heads, _ = inputs.query.shape
     kernel = _forward_in_pieces(call, inputs)
-    if inputs.spans is not None and _has_padding(call):
-        found = _forward_with_padding(kernel, inputs, inputs.spans)
-    else:
-        found = _run(call, inputs, kernel)
+    found = padding.forward(call, partial(_run, call, kernel), inputs)
     output = found.output if inputs.blind is None else _write_zeros(found.output, inputs.blind)
     if inputs.bad_tokens is not None:
         output = _write_nan(output, inputs.bad_tokens)
@@ -72,11 +68,8 @@ def forward(call: KernelCall, inputs: Inputs) -> Outputs:
 
 
 def backward(call: KernelCall, arrays: BackwardInputs) -> Gradients:
-    inputs, outputs, cotangent = _with_both_sides(arrays.inputs), arrays.outputs, arrays.cotangent
+    inputs, outputs = _with_both_sides(arrays.inputs), arrays.outputs
     assert outputs.lse is not None
-    if inputs.spans is not None and _has_padding(call):
-        cotangent = _zero_padding(cotangent, inputs.spans.q_length)
-        inputs = _with_zero_padding(inputs, inputs.spans)
     declared = jax.eval_shape(_forward_in_pieces(call, inputs), inputs)
     lse = outputs.lse.reshape(declared.lse.shape)
     states = bindings.unused_words(declared.rng_state.shape)
@@ -87,13 +80,14 @@ def backward(call: KernelCall, arrays: BackwardInputs) -> Gradients:
         states = jnp.broadcast_to(words[:-1].reshape(len(states), 1, -1), states.shape)
         lse = jnp.where(words[-1] == _shard_tag(inputs), lse, jnp.nan)
 
-    def in_pieces(inputs: Inputs) -> Gradients:
-        arrays = BackwardInputs(inputs, Outputs(outputs.output, lse, states), cotangent)
-        return pieces.backward(call, partial(_backward_kernel, call), arrays)
+    def kernel(inputs: Inputs, cotangent: jax.Array) -> Gradients:
+        def in_pieces(inputs: Inputs) -> Gradients:
+            arrays = BackwardInputs(inputs, Outputs(outputs.output, lse, states), cotangent)
+            return pieces.backward(call, partial(_backward_kernel, call), arrays)
 
-    gradients = _run(call, inputs, in_pieces)
-    if inputs.spans is not None and _has_padding(call):
-        gradients = _with_zero_padding(gradients, inputs.spans)
+        return _run(call, in_pieces, inputs)
+
+    gradients = padding.backward(call, kernel, inputs, arrays.cotangent)
     if inputs.spans is not None and call.packed and detect().backend == "rocm":
         # Some builds never write the gradients of the keys before a row's first document.
         used = slots.covered(inputs.spans.kv_start, inputs.spans.kv_length, call.kv_length)
@@ -102,37 +96,6 @@ def backward(call: KernelCall, arrays: BackwardInputs) -> Gradients:
         )
         gradients = gradients._replace(key=key, value=value)
     return gradients
-
-
-def _has_padding(call: KernelCall) -> bool:
-    """The unpacked kernel reads a row's padding, and a weight of zero does not keep NaN out."""
-    return call.layout == "padded" and not call.has_clean_padding
-
-
-def _forward_with_padding(
-    kernel: Callable[[Inputs], Outputs], inputs: Inputs, spans: Spans
-) -> Outputs:
-    """Zeroing a long cache takes longer than attending to it, so that waits until NaN shows."""
-
-    def run(inputs: Inputs) -> Outputs:
-        outputs = kernel(inputs)
-        return outputs._replace(output=_zero_padding(outputs.output, spans.q_length))
-
-    outputs = run(inputs)
-    return jax.lax.cond(
-        jnp.isnan(outputs.output).any(),
-        lambda _: run(_with_zero_padding(inputs, spans)),
-        lambda outputs: outputs,
-        outputs,
-    )
-
-
-def _with_zero_padding(tensors: _Tensors, spans: Spans) -> _Tensors:
-    return tensors._replace(
-        query=_zero_padding(tensors.query, spans.q_length),
-        key=_zero_padding(tensors.key, spans.kv_length),
-        value=_zero_padding(tensors.value, spans.kv_length),
-    )
 
 
 def _forward_in_pieces(call: KernelCall, inputs: Inputs) -> Callable[[Inputs], Outputs]:
@@ -177,7 +140,7 @@ def _with_both_sides(inputs: Inputs) -> Inputs:
     return inputs._replace(spans=spans._replace(kv_start=spans.q_start, kv_length=spans.q_length))
 
 
-def _run(call: KernelCall, inputs: Inputs, kernel: Callable[[Inputs], _Result]) -> _Result:
+def _run(call: KernelCall, kernel: Callable[[Inputs], _Result], inputs: Inputs) -> _Result:
     if call.has_limit or not call.packed or inputs.spans is None:
         return kernel(inputs)
     if _is_by_slot(call, jax.eval_shape(_forward_in_pieces(call, inputs), inputs).lse):
@@ -242,10 +205,6 @@ def _shard_tag(inputs: Inputs) -> jax.Array:
 def _is_by_slot(call: KernelCall, lse: Any) -> bool:
     """Before TransformerEngine 1.13 or cuDNN 9.6, the log-sum-exp has a whole row for each slot."""
     return call.packed and lse.shape[-1] > 1
-
-
-def _zero_padding(array: jax.Array, lengths: Array) -> jax.Array:
-    return jnp.where((jnp.arange(array.shape[1])[None] < lengths)[..., None, None], array, 0)
 
 
 def _as_one_row(inputs: Inputs) -> Inputs:

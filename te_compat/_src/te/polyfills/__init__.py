@@ -23,6 +23,7 @@ from te_compat._src.te.polyfills import (
     positive_scale,
     repeated_keys,
     spare_keys,
+    stacked_operands,
 )
 
 POLYFILLS = (
@@ -44,4 +45,5 @@ POLYFILLS = (
     repeated_keys.POLYFILL,
     *head_sizes.POLYFILLS,
     merged_sinks.POLYFILL,
+    stacked_operands.POLYFILL,
 )

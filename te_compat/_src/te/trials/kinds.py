@@ -54,6 +54,7 @@ def _kind_of(call: KernelCall) -> KernelCall:
         bias_dtype=call.bias_dtype,
         bias_is_mask=call.bias_is_mask,
         has_sinks=call.has_sinks,
+        stacked=call.stacked,
     )
 
 
