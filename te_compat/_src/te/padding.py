@@ -11,6 +11,7 @@ from typing import TypeVar
 import jax
 import jax.numpy as jnp
 
+from te_compat._src.jax_ext import versions
 from te_compat._src.segments.arrays import Array
 from te_compat._src.segments.spans import Spans
 from te_compat._src.te.buffers import Gradients, Inputs, Outputs
@@ -90,7 +91,22 @@ def _is_spoiled(array: jax.Array, lengths: Array) -> jax.Array:
 
 
 def _again_if(is_spoiled: jax.Array, again: Callable[[], _Result], first: _Result) -> _Result:
-    return jax.lax.cond(is_spoiled, lambda _: again(), lambda first: first, first)
+    def redo(first: _Result) -> _Result:
+        return jax.tree.map(_overwritten, first, again())
+
+    return jax.lax.cond(is_spoiled, redo, lambda first: first, first)
+
+
+def _overwritten(old: jax.Array, new: jax.Array) -> jax.Array:
+    """`new`, in the buffer of `old`. Otherwise XLA copies `old` in the branch that keeps it.
+
+    It would see through a single update of the whole array.
+    """
+    if old.shape[1] == 1:
+        return new
+    start = versions.barrier(jnp.int32(0))
+    old = jax.lax.dynamic_update_slice_in_dim(old, new[:, :1], start, axis=1)
+    return jax.lax.dynamic_update_slice_in_dim(old, new[:, 1:], start + 1, axis=1)
 
 
 def _with_zero_padding(tensors: _Tensors, spans: Spans) -> _Tensors:
