@@ -201,3 +201,17 @@ def test_every_rule_is_tested_and_documented():
     documented = re.findall(r"(?m)^\| `([a-z-]+)` \| (silent|raises|deprecated) \|", page)
     assert documented == [(name, rule.severity) for name, rule in RULES.items()]
     assert {case[0] for case in CASES + WHOLE_TREE} == RULES.keys()
+
+
+@pytest.mark.parametrize(
+    ("code", "rule", "breaks", "is_offered"),
+    [
+        ("attention.SequenceDescriptor.from_segment_ids_and_pos(ids)", "segment-pos-none", "2.12.0", True),
+        ("flax.LayerNormMLP(return_layernorm_output=False)", "changed-default", "2.10.0", True),
+        ("attention.fused_atn", "missing-name", "2.9.0", False),
+        ("te.softmax.SoftmaxType", "missing-name", "2.10.0", False),
+    ],
+)  # fmt: skip
+def test_the_patch_is_offered_where_it_resolves_the_finding(code, rule, breaks, is_offered):
+    finding = flagged(code, rule, breaks, "2.9")
+    assert ("`te-compat patch --written-for 2.9.0`" in finding.suggestion) == is_offered

@@ -7,7 +7,7 @@
 - `rules` has one file for each kind of finding, with its advice and its rewrite.
 - `report` holds the result and prints it; `options` holds what the user asked for.
 - `project` walks a whole tree, and `programs` says which of its scripts have a setting.
-- `findings` compares a file's traces.
+- `findings` compares a file's traces, and `patchable` says where to offer the patch.
 - `fix` applies the rewrites, and `run` ties all of this together.
 
 Each imports only from those above it in this list.

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from te_compat._src.audit import patchable
 from te_compat._src.audit.api import facts, releases
 from te_compat._src.audit.files.source import Place, Site
 from te_compat._src.audit.interpreter.trace import (
@@ -235,6 +236,8 @@ class FileVerdict:
         ran_before = self.ran_on(site) & ~affected & releases.until(first)
         is_too_new = is_about_api and not (ran_before or affected & end)
         suggestion = _too_new(affected, end) if is_too_new else rule.suggestion(case)
+        if works and rule.severity != "deprecated":
+            suggestion += patchable.offer(note.rule, case, self.upgrade.start)
         finding = Finding(
             place,
             rule.id,
