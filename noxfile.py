@@ -18,6 +18,7 @@ from matrix import (
     checkout,
     coverage,
     environments,
+    levanter,
     maxtext,
     mutations,
     new_releases,
@@ -232,6 +233,7 @@ def package(session):
         typed = "import importlib.resources as r; r.files('te_compat').joinpath('py.typed').open()"
         session.run("python", "-c", typed)
         session.run("te-compat", "run", "--te=2.13", "-m", "pytest", "-q", "--te-require-packed")
+        session.run("te-compat", "run", "--te=2.12", "te-compat", "patch", "raw_te.py")
     run = "te-compat", "run", "--te=2.11-2.12", "raw_te.py"
     if "The first that fails is 2.12.0" not in session.run(*run, success_codes=[1], silent=True):
         session.error("raw_te.py should pass on 2.11 and fail on 2.12")
@@ -240,19 +242,47 @@ def package(session):
 
 @nox.session(name="maxtext")
 def real_maxtext(session):
-    """Train a MaxText checkout, unchanged and ported: nox -s maxtext -- PATH [RELEASES]."""
-    source = Path(session.invoked_from, *session.posargs[:1], "src")
-    if not (source / "maxtext").is_dir():
-        session.error("give the path of a MaxText checkout: nox -s maxtext -- PATH [RELEASES]")
-    releases = ",".join(session.posargs[1:]) or "2.10-"
-    run = environments.python_for(maxtext.STACK), "-m", "te_compat", "run", "--te", releases, "-m"
-    with tempfile.TemporaryDirectory() as out, environments.compilation_cache(maxtext.STACK) as env:
+    """Train a MaxText checkout as it is, patched and ported: nox -s maxtext -- PATH [RELEASES]."""
+    source, releases = source_and_releases(session, "maxtext", "2.10-")
+    stack = maxtext.stack_for(source)
+    run = environments.python_for(stack), "-m", "te_compat", "run", "--te", releases
+    with tempfile.TemporaryDirectory() as out, environments.compilation_cache(stack) as env:
         env |= maxtext.QUICK_COMPILING | {"PYTHONPATH": str(source)}
-        train = *run, "matrix.maxtext.train", out
-        # Unchanged, MaxText may fail: that is a finding, which its lines show.
-        session.run(*train, "packed", "packed-ring", env=env, success_codes=[0, 1])
-        session.run(*train, "--ported", env=env)
-        session.run(*run, "matrix.maxtext.attention", env=env)
+        train = "-m", "matrix.maxtext.train", out
+        cases = ("packed", "packed-ring") if maxtext.has_packed_ring(source) else ("packed",)
+        # Unpatched, MaxText may fail: that is a finding, which its lines show.
+        session.run(*run, *train, *cases, env=env, success_codes=[0, 1])
+        session.run(*run, "--patch", *train, *cases, "unpacked", "unpacked-all-gather", env=env)
+        if maxtext.has_packed_ring(source):
+            session.run(*run, *train, "--ported", env=env)
+            session.run(*run, "-m", "matrix.maxtext.attention", env=env)
+
+
+@nox.session(name="levanter")
+def real_levanter(session):
+    """Levanter's attention, as it is and patched: nox -s levanter -- PATH [RELEASES]."""
+    source, releases = source_and_releases(session, "levanter", "2.1-")
+    run = environments.python_for(levanter.STACK), "-m", "te_compat", "run", "--te", releases
+    session.run(*run, "-m", "matrix.levanter", source, success_codes=[0, 1])
+    session.run(*run, "--patch", "-m", "matrix.levanter", source)
+
+
+def source_and_releases(session, project, default):
+    source = Path(session.invoked_from, *session.posargs[:1], "src")
+    if not (source / project).is_dir():
+        session.error(f"give the path of a checkout: nox -s {project} -- PATH [RELEASES]")
+    return source, ",".join(session.posargs[1:]) or default
+
+
+@nox.session
+def upstream(session):
+    """TransformerEngine's own tests on other releases: nox -s upstream -- PATH [TAGS]."""
+    if not session.posargs:
+        session.error("give the path of a git checkout: nox -s upstream -- PATH [TAGS]")
+    path, *arguments = session.posargs
+    session.run(
+        sys.executable, "-m", "matrix.upstream", Path(session.invoked_from, path), *arguments
+    )
 
 
 @nox.session(venv_backend="uv")

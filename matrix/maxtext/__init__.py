@@ -19,6 +19,10 @@ STACK = Stack(
     ),
 )
 """What MaxText e591f30cb imports in order to train."""
+_OLDER_STACK = Stack(
+    "maxtext-older", (*STACK.requirements, "tensorflow-cpu", "tensorflow-datasets", "numpy<2.5")
+)
+"""The same for the parent of eb52c0ba4."""
 
 QUICK_COMPILING = {
     "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
@@ -44,6 +48,15 @@ _SMALL_MODEL = dict(
     per_device_batch_size=2,
     ici_fsdp_parallelism=-1,
 )
+
+
+def has_packed_ring(source):
+    """It came with eb52c0ba4, as did the positions that the port needs."""
+    return b"segment_positions" in (source / "maxtext/layers/attention_op.py").read_bytes()
+
+
+def stack_for(source):
+    return STACK if has_packed_ring(source) else _OLDER_STACK
 
 
 def stay_offline():
