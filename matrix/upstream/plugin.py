@@ -33,20 +33,21 @@ def pytest_load_initial_conftests():
     sys.modules["transformer_engine_jax"] = native
     sys.modules["transformer_engine.transformer_engine_jax"] = native
     for name in "fp8", "quantize", "quantize.helper":
-        _where_missing(name, DType=native.DType)
+        _where_missing(f"{_TE}.{name}", DType=native.DType)
     _where_missing(
-        "version_utils",
+        f"{_TE}.version_utils",
         TRITON_EXTENSION_MIN_JAX_VERSION="",
         is_triton_extension_supported=lambda: False,
     )
+    _where_missing("jax.experimental.pjit", pjit=None, _UNSPECIFIED=None)  # No case uses these.
     vars(te).setdefault("autocast", te.fp8_autocast)
     _give_tpsp_resource(te.sharding.MeshResource)
 
 
 def _where_missing(name, **members):
     with contextlib.suppress(ImportError):
-        import_module(f"{_TE}.{name}")
-    module = sys.modules.setdefault(f"{_TE}.{name}", ModuleType(name))
+        import_module(name)
+    module = sys.modules.setdefault(name, ModuleType(name))
     for member, value in members.items():
         vars(module).setdefault(member, value)
 
