@@ -3,6 +3,7 @@
 import argparse
 import os
 import re
+import sys
 from typing import Any, NoReturn
 
 from te_compat._src import startup
@@ -49,7 +50,8 @@ def _patch(arguments: argparse.Namespace) -> NoReturn:
 def _require_python(command: list[str]) -> None:
     """Anything else could start the program without the patch, and nothing would show that."""
     words = command
-    if not re.match(r"python[\d.]*t?$", os.path.basename(command[0])):
+    is_python = re.match(r"python[\d.]*t?$", os.path.basename(command[0]))
+    if not (is_python or command[0] == sys.executable):
         with open(command[0], "rb") as file:
             start = os.fsdecode(file.read(1024))
         # Installers put a line for the shell first if the interpreter's path is too long.

@@ -42,9 +42,8 @@ def _order(strategy: Any, size: int, stripe_size: int | None) -> ContextParallel
     """Before 2.2 there is no strategy, and the order is that of chunks."""
     name = te_fields.word("strategy", strategy or "dualchunkswap", "dualchunkswap", "striped")
     stripe = 1 if stripe_size is None else stripe_size
-    if name == "striped":
-        return ContextParallel("any", size, layout="thd", stripe_size=stripe)
-    return ContextParallel("any", size, layout="bshd", stripe_size=stripe)
+    layout: Any = "thd" if name == "striped" else "bshd"
+    return ContextParallel("any", size, layout=layout, stripe_size=stripe)
 
 
 def _axis(tensor_format: Any, seq_dim: int | None) -> int:

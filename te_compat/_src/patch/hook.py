@@ -29,7 +29,7 @@ class AfterImport:
     ) -> ModuleSpec | None:
         if name != _MODULE:
             return None
-        others = (finder for finder in sys.meta_path if finder is not self)
+        others = (x for x in sys.meta_path if x is not self and hasattr(x, "find_spec"))
         spec = next(filter(None, (x.find_spec(name, path, target) for x in others)), None)
         if spec and spec.loader:
             loader: Any = spec.loader
