@@ -19,8 +19,9 @@ INTRODUCTION = """\
 # API reference
 
 Everything on this page is public, and keeps working in later versions. So do the command line with
-its JSON ([audit](audit.md), [doctor](doctor.md), [run](testing.md#te-compat-run)), [patch](patch.md) and the
-[pytest options](testing.md#pytest). [Attention](attention.md) explains the rules and the terms."""
+its JSON ([audit](audit.md), [doctor](doctor.md), [run](testing.md#te-compat-run)),
+[the patch](patch.md) and the [pytest options](testing.md#pytest).
+[Attention](attention.md) explains the rules and the terms."""
 
 _SECTION = re.compile(r"([A-Z][\w ]*):\n((?: {4}.*\n?)+)")
 _HEADINGS = {"Args": "Arguments", "Attributes": "Fields"}
