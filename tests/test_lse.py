@@ -79,7 +79,7 @@ def test_two_attentions_merge_into_one(implementation):
 
 @pytest.mark.te
 @pytest.mark.parametrize("parallel", [None, split("all_to_all")], ids=["plain", "all-to-all"])
-def test_an_unused_gradient_costs_no_pass(parallel):
+def test_an_unused_gradient_costs_no_pass(parallel, plans):
     operands, _ = Shape(2, 48).draw()
     options = dict(max_segments_per_seq=2, return_residual=True, context_parallel=parallel)
 
@@ -92,4 +92,7 @@ def test_an_unused_gradient_costs_no_pass(parallel):
         return text.count('custom_call_target="te_fused_attn_backward')
 
     if not gaps.refusal("te", "backward", lambda: passes(jnp.abs)):
-        assert (passes(jax.lax.stop_gradient), passes(jnp.abs)) == (1, 2)
+        counts = passes(jax.lax.stop_gradient), passes(jnp.abs)
+        # An unpacked pass stands twice in the program: once more for padding that holds NaN.
+        each = 1 if plans[0].kernel.startswith("packed") else 2
+        assert counts == (each, 2 * each)
