@@ -11,7 +11,13 @@ import pytest
 
 from harness import checks, gaps
 from harness.environment import current
-from te_compat import ArgumentError, FallbackWarning, SegmentError, UnsupportedError
+from te_compat import (
+    ArgumentError,
+    FallbackWarning,
+    SegmentError,
+    UnsupportedError,
+    segment_descriptor,
+)
 from te_compat._src.te.loading import unpatched
 from tests import needs
 from tests.patch import calls
@@ -109,6 +115,15 @@ def test_one_document_too_many_is_loud_and_spoils_no_other_row():
     with pytest.raises(SegmentError, match="row 0"):
         attend(OPERANDS, by_ids(PACKED))
     got = checks.as_float(jax.jit(attend)(OPERANDS, by_ids(PACKED)))
+    assert np.isnan(got[0, :120]).all() and np.isfinite(got[1]).all()
+
+
+@pytest.mark.thorough
+def test_a_row_that_our_descriptor_found_bad_is_not_taken_for_padding():
+    def attend(ids):
+        return calls.fused_attn(OPERANDS, segment_descriptor(ids, layout="bshd"))
+
+    got = checks.as_float(jax.jit(attend)(np.stack([PACKED[0], PADDED[0]])))
     assert np.isnan(got[0, :120]).all() and np.isfinite(got[1]).all()
 
 

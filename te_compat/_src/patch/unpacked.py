@@ -7,6 +7,7 @@ import numpy as np
 
 from te_compat._src.context_parallel.orders import Order
 from te_compat._src.mask import Band
+from te_compat._src.segments import tags
 from te_compat._src.segments.arrays import Array, columns, namespace
 from te_compat._src.segments.lengths import Lengths
 from te_compat._src.segments.sources import Source
@@ -33,6 +34,8 @@ def of_descriptor(source: Source, order: Order | None) -> Rows:
     irregular = _irregular(source.sides)
     if order:
         irregular = irregular & _irregular(order.restore_sides(source.sides))
+    if source.positions is not None:  # The ids of a row that is tagged as bad are all padding.
+        irregular = irregular | (source.positions.astype(np.int32) == tags.BAD_ROW).any(axis=1)
     lengths = [(side > 0).sum(axis=1, dtype=np.int32) for side in source.sides]
     return Rows(lengths[0], lengths[-1], irregular)
 
