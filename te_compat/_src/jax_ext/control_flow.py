@@ -27,6 +27,13 @@ def _max_of_all(size: int, batched: Any, array: jax.Array) -> tuple[jax.Array, b
     return max_over_examples(array), False
 
 
+def either(flags: Any, if_any: Callable[[], _Result], if_none: Callable[[], _Result]) -> _Result:
+    """Flags on the host choose at trace time. For the others, both branches are compiled."""
+    if not isinstance(flags, jax.Array):
+        return if_any() if flags.any() else if_none()
+    return jax.lax.cond(max_over_examples(flags), if_any, if_none)
+
+
 @jax.custom_jvp
 def after(array: jax.Array, flag: jax.Array) -> jax.Array:
     """The same array, in a program that must also compute `flag`. Nothing is copied."""

@@ -9,16 +9,14 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import TypeVar
-
-import jax
 
 from te_compat._src.arguments.read import Arguments
 from te_compat._src.call import Results
 from te_compat._src.context_parallel.settings import order_of, runs_in_steps
 from te_compat._src.dispatch.running import attend, make_call
 from te_compat._src.implementations import Choice
-from te_compat._src.jax_ext import control_flow, meshes
+from te_compat._src.jax_ext import meshes
+from te_compat._src.jax_ext.control_flow import either
 from te_compat._src.layers import mask_documents
 from te_compat._src.mask import Mask
 from te_compat._src.segments.arrays import Array, on_host
@@ -26,7 +24,6 @@ from te_compat._src.segments.spans import RowLengths
 from te_compat._src.te.kernel_call import KernelCall
 from te_compat.errors import UnsupportedError
 
-_Result = TypeVar("_Result")
 _MOST_LOGITS = 2**29
 """On each device. The kernel takes a mask's memory even if that route never runs, and ``"xla"``
 does not."""
@@ -100,9 +97,3 @@ def _kernel_for_documents(arguments: Arguments) -> KernelCall | None:
 
 def _logits(arguments: Arguments) -> int:
     return math.prod(arguments.operands.sizes) * arguments.operands.query.shape[2]
-
-
-def either(flags: Array, if_any: Callable[[], _Result], if_none: Callable[[], _Result]) -> _Result:
-    if not isinstance(flags, jax.Array):
-        return if_any() if flags.any() else if_none()
-    return jax.lax.cond(control_flow.max_over_examples(flags), if_any, if_none)

@@ -110,6 +110,10 @@ def layout(qkv_layout: Any) -> str:
     return word("qkv_layout", qkv_layout, *_LAYOUTS)
 
 
+def is_packed(layout: str) -> bool:
+    return layout.startswith("t")
+
+
 def stacked(layout: str) -> int:
     """How many of query, key and value share the last array."""
     return 3 if "3" in layout else 2 if "2" in layout else 0
@@ -200,7 +204,7 @@ def context_parallel(
             mesh.shape[axis],
             strategy=name,
             load_balanced=load_balanced,
-            layout="thd" if layout.startswith("t") else "bshd",
+            layout="thd" if is_packed(layout) else "bshd",
         )
     if load_balanced and jax.device_count() > 1 and not is_init:
         # The order of the tokens depends on the size, and TE's guard is never asked.

@@ -7,9 +7,8 @@ import jax
 import jax.numpy as jnp
 
 from te_compat._src.patch.helpers import run_starts
+from te_compat._src.segments.sources import DESCRIPTOR_FIELDS
 from te_compat.errors import ArgumentError
-
-_FIELDS = "seqlens", "seq_offsets", "segment_ids", "segment_pos"
 
 
 def from_segment_ids_and_pos(
@@ -55,12 +54,12 @@ class SequenceDescriptor:
     segment_pos: Any = None
 
     def __post_init__(self) -> None:
-        for name in _FIELDS:
+        for name in DESCRIPTOR_FIELDS:
             if getattr(self, name) is None:
                 setattr(self, name, (jnp.zeros(0), jnp.zeros(0)))
 
     def tree_flatten(self) -> tuple[tuple[Any, ...], None]:
-        return tuple(getattr(self, name) for name in _FIELDS), None
+        return tuple(getattr(self, name) for name in DESCRIPTOR_FIELDS), None
 
     @classmethod
     def tree_unflatten(cls, aux_data: None, children: Any) -> "SequenceDescriptor":

@@ -188,7 +188,7 @@ def is_fused_attn_kernel_available(
         floats["bias"] = shape((bias_batch or 1, bias_heads or q_num_heads, *logits), q_dtype)
     if te_fields.softmax_type(softmax_type) != "vanilla":
         floats["sinks"] = shape((q_num_heads,), jnp.float32)
-    is_packed = te_fields.layout(qkv_layout).startswith("t")
+    is_packed = te_fields.is_packed(te_fields.layout(qkv_layout))
     slots = (max_segments_per_seq or 2) if is_packed else 1
     rate = dropout_probability if is_training else 0.0
 

@@ -12,7 +12,6 @@ import numpy as np
 from te_compat._src.context_parallel.orders import Order
 from te_compat._src.jax_ext import control_flow, meshes
 from te_compat._src.jax_ext.run_time_errors import raise_if
-from te_compat._src.layers.dense_masks import either
 from te_compat._src.layers.te_fields import MaskOptions
 from te_compat._src.mask import Band
 from te_compat._src.patch import unpacked
@@ -43,7 +42,7 @@ def checked(
         # One pass clears the usual mask, which has no more than causality and right padding.
         rows = unpacked.of_mask(arrays, Band(*mask.window), sizes)
         is_doubtful = _lengths_matter(rows, mask, sizes)
-        return either(is_doubtful, in_full, is_doubtful.any)
+        return control_flow.either(is_doubtful, in_full, is_doubtful.any)
 
     def loudly(matters: Any) -> Any:
         if is_traced(matters):

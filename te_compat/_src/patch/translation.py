@@ -14,8 +14,8 @@ from te_compat._src.context_parallel.settings import (
 )
 from te_compat._src.dispatch.running import attend as attend_plainly
 from te_compat._src.jax_ext import meshes
+from te_compat._src.jax_ext.control_flow import either
 from te_compat._src.layers import te_call, te_fields
-from te_compat._src.layers.dense_masks import either
 from te_compat._src.patch import ignored, unpacked
 from te_compat._src.segments.arrays import as_array
 from te_compat._src.segments.sources import Segments, is_descriptor, read_source
@@ -39,7 +39,7 @@ def attend(
 ) -> Results:
     """`described` is a descriptor, a dense mask or None. `keywords` are `fused_attention`'s."""
     query, key, value = qkv
-    is_packed = layout.startswith("t")
+    is_packed = te_fields.is_packed(layout)
     # TE documents 0 as padding, and its limit applies to packed layouts alone.
     keywords |= dict(pad_id=0, max_segments_per_seq=limit if is_packed else None)
     keywords |= dict(context_parallel=parallel, stacked=te_fields.stacked(layout))

@@ -22,7 +22,7 @@ from te_compat._src.segments.runs import find_runs, slots_for
 from te_compat._src.segments.spans import Documents, Sizes, Spans, without_bad_rows
 from te_compat.errors import ArgumentError
 
-_DESCRIPTOR_FIELDS = ("seqlens", "seq_offsets", "segment_ids", "segment_pos")
+DESCRIPTOR_FIELDS = ("seqlens", "seq_offsets", "segment_ids", "segment_pos")
 
 
 class Segments(NamedTuple):
@@ -100,7 +100,7 @@ Source: TypeAlias = Segments | Lengths
 
 
 def is_descriptor(value: Any) -> bool:
-    return all(hasattr(value, field) for field in _DESCRIPTOR_FIELDS)
+    return all(hasattr(value, field) for field in DESCRIPTOR_FIELDS)
 
 
 def read_source(segments: Any, pad_id: int | None, sizes: Sizes) -> Source:
