@@ -75,6 +75,11 @@ def cases(shape):
     by_ids = partial(raw_te.make_descriptor, "from_segment_ids_and_pos")
     causal, padded = attention(shape, "causal"), attention(shape, "padding_causal")
     packed = attention(shape, "padding_causal", "thd_thd_thd")
+
+    def with_padding_as_a_document(operands, ids):  # As in MaxText. TE gives zeros there.
+        shown = (ids[:, None, :, None] == ids[:, None, None]) & (column <= column[:, None])
+        return jnp.where(ids[..., None, None] > 0, padded[0](operands, ~shown), 0)
+
     found = {
         "Causal": (*causal, None),
         "Causal, with a mask that TE ignores": (*causal, mask),
@@ -91,6 +96,11 @@ def cases(shape):
             by_ids(segment_ids=real.astype(int), segment_pos=real.cumsum(axis=1) - 1),
         ),
         "Padded, by a mask": (*padded, mask),
+        "Padded, by a mask in which padding sees padding": (
+            with_padding_as_a_document,
+            *padded[1:],
+            real.astype(int),
+        ),
         "`TransformerLayer`, causal": (*transformer(shape, "causal"), None),
         "`TransformerLayer`, padded by a mask": (*transformer(shape, "padding_causal"), mask),
     }

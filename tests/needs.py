@@ -23,6 +23,7 @@ def te_from(release, feature):
 explicit_axes = jax_from(0, 6, feature="an explicit mesh axis")
 some_axes = jax_from(0, 6, feature="a shard_map over some axes")
 nested_shard_map = jax_from(0, 7, feature="a shard_map inside another")
+symbolic_tangents = jax_from(0, 6, feature="a custom_vjp that keeps no tangents of zeros")
 remat3 = jax_from(0, 11, feature="jax_remat3")
 nnx_is_causal = jax_from(0, 11, feature="an NNX that passes is_causal")
 descriptor = te_from("2.1", "SequenceDescriptor")

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import jax
 from jax.custom_batching import custom_vmap
 
+from te_compat._src.jax_ext import lean_cond
 from te_compat._src.jax_ext.flags import standard_flags
 from te_compat._src.jax_ext.versions import barrier
 
@@ -27,11 +28,13 @@ def _max_of_all(size: int, batched: Any, array: jax.Array) -> tuple[jax.Array, b
     return max_over_examples(array), False
 
 
-def either(flags: Any, if_any: Callable[[], _Result], if_none: Callable[[], _Result]) -> _Result:
+def either(
+    flags: Any, if_any: Callable[[], _Result], if_none: Callable[[], _Result], *, has_dropout: bool
+) -> _Result:
     """Flags on the host choose at trace time. For the others, both branches are compiled."""
     if not isinstance(flags, jax.Array):
         return if_any() if flags.any() else if_none()
-    return jax.lax.cond(max_over_examples(flags), if_any, if_none)
+    return lean_cond.cond(max_over_examples(flags), if_any, if_none, has_dropout)
 
 
 @jax.custom_jvp

@@ -21,6 +21,7 @@ def _split_for_remat(policy: Any, unknown: Any, instantiated: Any, equation: Any
 
 def _split_for_remat3(trace: Any, array: jax.Array) -> Any:
     """With ``jax_remat3``: the second pass ignores its own value, and takes that of the first."""
+    array = _saved(array)  # An outer remat may split the first pass again.
     if jax.__version_info__ < (0, 12):
         return array, lambda _: array
     return array, array, lambda kept, _: kept

@@ -10,6 +10,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
+import jax
+
 from te_compat._src.arguments.read import Arguments
 from te_compat._src.call import Results
 from te_compat._src.context_parallel.settings import order_of, runs_in_steps
@@ -29,9 +31,12 @@ _MOST_LOGITS = 2**29
 does not."""
 
 
-def attend_masked(read: Callable[..., Arguments], allowed: Array, bottom_right: bool) -> Results:
-    """`read` takes the segments and any changes. `allowed` is ``[batch, heads or 1, q, kv]``."""
-    plain = read(None)
+def attend_masked(
+    read: Callable[..., Arguments], find_allowed: Callable[[], Array], bottom_right: bool
+) -> Results:
+    """`read` takes the segments and any changes. `find_allowed` gives
+    ``bool[batch, heads or 1, q, kv]`` from the caller's mask, so that no second one is kept."""
+    plain, allowed = read(None), find_allowed()
     if on_host(allowed) and allowed.all():
         return attend(plain)
     if runs_in_steps(plain.context_parallel):
@@ -49,7 +54,13 @@ def attend_masked(read: Callable[..., Arguments], allowed: Array, bottom_right: 
         order = order_of(plain.context_parallel) if plain.context_parallel else None
         find_ends = partial(mask_documents.ends, order=order)
         ends = meshes.with_auto_axes(find_ends, allowed, like=0)
-    masked = read(None, mask=allowed, query_seq_lengths=ends.query, key_value_seq_lengths=ends.key)
+
+    def read_mask(allowed: Array) -> Arguments:
+        return read(
+            None, mask=allowed, query_seq_lengths=ends.query, key_value_seq_lengths=ends.key
+        )
+
+    masked = read_mask(allowed)
     kernel = (
         None if allowed.shape[1] > 1 or plain.context_parallel else _kernel_for_documents(plain)
     )
@@ -66,16 +77,29 @@ def attend_masked(read: Callable[..., Arguments], allowed: Array, bottom_right: 
 
         found = meshes.with_auto_axes(find, (allowed, ends), like=0)
         changes = {"max_segments_per_seq": limit, "local_window_size": (left, right), "pad_id": 0}
-        return either(found.failed, otherwise, lambda: attend(read(found.ids, **changes)))
+        return either(
+            found.failed,
+            otherwise,
+            lambda: attend(read(found.ids, **changes)),
+            has_dropout=plain.options.dropout_rate > 0,
+        )
 
-    if on_host(allowed) or _logits(plain) <= _MOST_LOGITS * kernel.devices:
+    if on_host(allowed):
         return by_documents(left, lambda: attend(masked))
-    if masked.choice.portable:
-        masked = replace(masked, choice=Choice(masked.choice.portable))
-    if not left:
-        return by_documents(left, lambda: attend(masked))
+    is_large = _logits(plain) > _MOST_LOGITS * kernel.devices
+    choice = Choice(plain.choice.portable) if is_large and plain.choice.portable else plain.choice
+    # What a route keeps for the backward pass takes time and memory even if it never runs. So this
+    # one keeps only the kernel's results. Those of "xla" are twice as large.
+    kept = [plain.options.checkpoint_name] * choice.first.is_kernel
+    as_a_mask = jax.checkpoint(
+        lambda: attend(replace(read_mask(find_allowed()), choice=choice)),
+        policy=jax.checkpoint_policies.save_only_these_names(*kept),
+        prevent_cse=False,
+    )
+    if not (is_large and left):
+        return by_documents(left, as_a_mask)
     # A window of (w, 0) sees w + 1 keys, and is often passed with a mask that means w.
-    return by_documents(left, lambda: by_documents(left - 1, lambda: attend(masked)))
+    return by_documents(left, lambda: by_documents(left - 1, as_a_mask))
 
 
 def _kernel_for_documents(arguments: Arguments) -> KernelCall | None:

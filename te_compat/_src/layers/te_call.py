@@ -38,8 +38,8 @@ def attend(read: Reader, segments: Any, mask: te_fields.MaskOptions) -> Results:
     if not te_fields.is_dense_mask(segments):
         return attend_plainly(read(segments))
     operands = read(None).operands
-    allowed = te_fields.allowed_by(segments, operands.sizes, heads=operands.query.shape[2])
-    return attend_masked(read, allowed, mask.alignment == "bottom_right")
+    find_allowed = partial(te_fields.allowed_by, segments, operands.sizes, operands.query.shape[2])
+    return attend_masked(read, find_allowed, mask.alignment == "bottom_right")
 
 
 def stand_ins(read: Reader) -> Results:

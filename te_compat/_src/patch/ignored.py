@@ -7,6 +7,7 @@ token that is not padding.
 from functools import partial
 from typing import Any, NoReturn
 
+import jax
 import numpy as np
 
 from te_compat._src.context_parallel.orders import Order
@@ -42,7 +43,7 @@ def checked(
         # One pass clears the usual mask, which has no more than causality and right padding.
         rows = unpacked.of_mask(arrays, Band(*mask.window), sizes)
         is_doubtful = _lengths_matter(rows, mask, sizes)
-        return control_flow.either(is_doubtful, in_full, is_doubtful.any)
+        return jax.lax.cond(control_flow.max_over_examples(is_doubtful), in_full, is_doubtful.any)
 
     def loudly(matters: Any) -> Any:
         if is_traced(matters):

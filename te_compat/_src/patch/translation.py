@@ -45,7 +45,8 @@ def attend(
     keywords |= dict(context_parallel=parallel, stacked=te_fields.stacked(layout))
     if described is not None and not is_descriptor(described):
         described = as_array("mask", described)
-        described = described.astype(bool) if described.ndim == 2 else described  # It is no ids.
+        if described.ndim == 2 or described.dtype.kind not in "biu":
+            described = described != 0  # Whatever it looks like, all but zero hides a key.
     if is_init and not te_fields.fit(query, key, described, parallel):
         return te_call.stand_ins(te_call.reader(query, key, value, mask, **keywords))
     if described is not None and not (mask.has_padding or is_packed):
@@ -53,7 +54,7 @@ def attend(
         order = order_of(parallel) if parallel else None
         query, described = ignored.checked(query, described, mask, sizes, order), None
     read = te_call.reader(query, key, value, mask, **keywords)
-    run = _attend_in_general if is_packed or described is None else _attend_unpacked
+    run = te_call.attend if is_packed or described is None else _attend_unpacked
     if parallel and runs_in_steps(parallel) and read(None).choice.first.is_kernel:
         try:
             return run(partial(read, implementation="te"), described, mask)
@@ -63,17 +64,9 @@ def attend(
     return run(read, described, mask)
 
 
-def _attend_in_general(
-    read: te_call.Reader, described: Any, mask: te_fields.MaskOptions
-) -> Results:
-    """In a mask of any dtype, all but zero hides a key."""
-    is_mask = described is not None and not is_descriptor(described)
-    return te_call.attend(read, described != 0 if is_mask else described, mask)
-
-
 def _attend_unpacked(read: te_call.Reader, described: Any, mask: te_fields.MaskOptions) -> Results:
     """Nearly all such rows are one document with right padding, which is quick to prove."""
-    in_general, plain = partial(_attend_in_general, read, described, mask), read(None)
+    in_general, plain = partial(te_call.attend, read, described, mask), read(None)
     sizes, parallel = plain.operands.sizes, plain.context_parallel
     if is_descriptor(described):
         arrays = read_source(described, 0, sizes)
@@ -90,7 +83,10 @@ def _attend_unpacked(read: te_call.Reader, described: Any, mask: te_fields.MaskO
     if sizes.q_length == sizes.kv_length and (plain.band.has_window or runs_in_steps(parallel)):
         keys, irregular = queries, irregular | (keys != queries)  # These need equal sides.
     by_lengths = read(None, query_seq_lengths=queries, key_value_seq_lengths=keys)
-    return either(irregular, in_general, partial(attend_plainly, by_lengths))
+    has_dropout = plain.options.dropout_rate > 0
+    return either(
+        irregular, in_general, partial(attend_plainly, by_lengths), has_dropout=has_dropout
+    )
 
 
 def context_parallel(
