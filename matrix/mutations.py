@@ -201,7 +201,7 @@ MUTATIONS = (
     Mutation("the patch checks a mask that TE ignores", "patch/ignored.py",
              "return query if flag is None else", "return query if True else", "2.13.0", "a_compiled_program_raises"),
     Mutation("the patch proves that a row is only padded", "patch/translation.py",
-             "either(irregular,", "either(irregular & False,", "2.13.0", "an_unpacked_layout_is_right"),
+             "irregular, in_general,", "irregular & False, in_general,", "2.13.0", "an_unpacked_layout_is_right"),
     Mutation("NaN in unpacked padding is zeroed", "te/padding.py",
              "~jnp.isfinite(array), array != 0", "False, False", "2.13.0", "nan_past_the_lengths"),
     Mutation("a mask's diagonal is its row's", "layers/dense_masks.py",
