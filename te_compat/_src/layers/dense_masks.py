@@ -60,12 +60,11 @@ def attend_masked(
             None, mask=allowed, query_seq_lengths=ends.query, key_value_seq_lengths=ends.key
         )
 
-    masked = read_mask(allowed)
     kernel = (
         None if allowed.shape[1] > 1 or plain.context_parallel else _kernel_for_documents(plain)
     )
     if kernel is None:
-        return attend(masked)
+        return attend(read_mask(allowed))
     # Without a packed kernel each document takes a row. A mask's padding may be a second one.
     limit = None if on_host(allowed) or kernel.packed else 2
 
@@ -85,7 +84,7 @@ def attend_masked(
         )
 
     if on_host(allowed):
-        return by_documents(left, lambda: attend(masked))
+        return by_documents(left, lambda: attend(read_mask(allowed)))
     is_large = _logits(plain) > _MOST_LOGITS * kernel.devices
     choice = Choice(plain.choice.portable) if is_large and plain.choice.portable else plain.choice
     # What a route keeps for the backward pass takes time and memory even if it never runs. So this
