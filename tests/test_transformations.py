@@ -23,6 +23,18 @@ def stacked(trees):
     return jax.tree.map(lambda *arrays: np.stack(arrays), *trees)
 
 
+def scanned(attend):
+    def layers(operands, ids):
+        return jax.lax.map(lambda x: attend(x, ids), jax.tree.map(lambda x: x[None], operands))[0]
+
+    return layers
+
+
+def use_remat3(request):
+    request.addfinalizer(lambda: jax.config.update("jax_remat3", False))
+    jax.config.update("jax_remat3", True)
+
+
 def run(implementation, attend, operands, ids, d_output, uses=""):
     backward = checks.has_backward(implementation, uses)
     passes = checks.both_passes(attend, backward)
@@ -106,11 +118,11 @@ def test_a_remat_policy_can_keep_the_context():
         assert kernels(jax.checkpoint_policies.save_only_these_names("context")) == 2
 
 
-def dropout_problem(batch=2, heads=4):
+def dropout_problem(batch=2, heads=4, length=64):
     """Zero queries and one-hot values: the output is the matrix of attention weights itself."""
-    operands, d_output = Shape(batch=batch, q_length=64, heads=heads).draw()
+    operands, d_output = Shape(batch=batch, q_length=length, heads=heads, qk_dim=length).draw()
     operands["query"] *= 0
-    operands["value"] = 0 * operands["value"] + np.eye(64, dtype=d_output.dtype)[:, None]
+    operands["value"] = 0 * operands["value"] + np.eye(length, dtype=d_output.dtype)[:, None]
     return operands, d_output
 
 
@@ -171,14 +183,11 @@ def test_a_window_with_dropout(implementation, record_outcome):
 def test_dropout_under_remat3_draws_one_mask(implementation, layers, request):
     operands, d_output = dropout_problem()
     options = dict(dropout_rate=0.25, dropout_key=jax.random.key(0))
-    request.addfinalizer(lambda: jax.config.update("jax_remat3", False))
-    jax.config.update("jax_remat3", True)
+    use_remat3(request)
     layer = jax.checkpoint(checks.attention(implementation, **options))
-
-    def scanned(operands, ids):
-        return jax.lax.map(lambda x: layer(x, ids), jax.tree.map(lambda x: x[None], operands))[0]
-
-    got = run(implementation, layer if layers == "one" else scanned, operands, None, d_output)
+    got = run(
+        implementation, layer if layers == "one" else scanned(layer), operands, None, d_output
+    )
     assert_dropped(got, d_output, np.ones((2, 64, 64), bool), 0.25)
 
 

@@ -16,7 +16,7 @@ from tests.context import make_mesh
 from tests.meshes import modern_context, shard_map
 from tests.patch import calls
 from tests.patch.calls import D_OUTPUT, OPERANDS, PACKED, PADDED, WHOLE, hidden
-from tests.test_transformations import assert_dropped
+from tests.test_transformations import assert_dropped, dropout_problem, scanned, use_remat3
 
 pytestmark = [pytest.mark.te, pytest.mark.thorough, pytest.mark.usefixtures("te"), needs.backward]
 MASKS = [hidden(ids, is_causal=True) for ids in (PADDED, PACKED, WHOLE)]
@@ -29,13 +29,6 @@ def dense_route(request, monkeypatch):
     if request.param == "on xla":
         monkeypatch.setattr(dense_masks, "_MOST_LOGITS", 0)
     return request.param
-
-
-def scanned(attend):
-    def layers(operands, mask):
-        return jax.lax.map(lambda x: attend(x, mask), jax.tree.map(lambda x: x[None], operands))[0]
-
-    return layers
 
 
 def check_each_route(attend, place=lambda arrays: arrays):
@@ -67,11 +60,8 @@ def test_each_route_is_right_on_a_mesh(axes):
 @pytest.mark.parametrize("remat", ["remat", pytest.param("remat3", marks=needs.remat3)])
 def test_each_route_draws_one_dropout_mask(remat, request):
     if remat == "remat3":
-        request.addfinalizer(lambda: jax.config.update("jax_remat3", False))
-        jax.config.update("jax_remat3", True)
-    operands, d_output = checks.Shape(batch=2, q_length=128, qk_dim=128).draw()
-    operands["query"] *= 0
-    operands["value"] = 0 * operands["value"] + np.eye(128, dtype=d_output.dtype)[:, None]
+        use_remat3(request)
+    operands, d_output = dropout_problem(length=128)
     attend = partial(calls.fused_attn, seed=jnp.uint32([1, 2]), dropout_probability=0.25)
     passes = jax.jit(checks.both_passes(scanned(jax.checkpoint(attend))))
     for mask in MASKS:
